@@ -1,0 +1,97 @@
+//! Reads a backbone's tensors one at a time, so that layers which are not run cost no memory.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use candle_core::{Device, Tensor};
+use half::bf16;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rayon::prelude::*;
+use safetensors::tensor::Metadata;
+
+use crate::error::{Error, Result};
+
+/// The format's own limit on a header.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+struct Shard {
+    path: PathBuf,
+    file: File,
+    header: Metadata,
+    data_start: u64,
+}
+
+/// The tensors of a backbone.
+pub struct Weights {
+    /// `None` draws every tensor at random.
+    shards: Option<Vec<Shard>>,
+    checksum: crc32fast::Hasher,
+    buffer: Vec<u8>,
+}
+
+impl Weights {
+    pub(crate) fn open(paths: &[PathBuf]) -> Result<Self> {
+        let shards = paths.iter().map(|path| Shard::open(path).map_err(|e| Error::file(path, e)));
+        Ok(Self { shards: Some(shards.collect::<Result<_>>()?), ..Self::random() })
+    }
+
+    /// Untrained weights of whatever shape is asked for, to time a model whose real weights are not at hand.
+    pub fn random() -> Self {
+        Self { shards: None, checksum: crc32fast::Hasher::new(), buffer: Vec::new() }
+    }
+
+    /// The CRC-32 of every tensor read so far.
+    pub(crate) fn checksum(&self) -> u32 {
+        self.checksum.clone().finalize()
+    }
+
+    pub(crate) fn read(&mut self, name: &str, shape: &[usize], device: &Device) -> Result<Tensor> {
+        let Some(shards) = &self.shards else {
+            return Ok(Tensor::from_vec(random_values(name, shape), shape, device)?);
+        };
+        let found = shards.iter().find_map(|shard| Some((shard, shard.header.info(name)?)));
+        let (shard, info) = found.ok_or_else(|| Error::Input(format!("the backbone has no tensor {name}")))?;
+        if info.shape != shape {
+            let cause = format!("{name} has the shape {:?}, but config.json implies {shape:?}", info.shape);
+            return Err(Error::file(&shard.path, cause));
+        }
+        let (start, end) = info.data_offsets;
+        self.buffer.resize(end - start, 0);
+        let mut file = &shard.file;
+        file.seek(SeekFrom::Start(shard.data_start + start as u64))
+            .and_then(|_| file.read_exact(&mut self.buffer))
+            .map_err(|e| Error::file(&shard.path, e))?;
+        self.checksum.update(&self.buffer);
+        Ok(Tensor::from_raw_buffer(&self.buffer, info.dtype.try_into()?, shape, device)?)
+    }
+}
+
+/// Seeded by the tensor's name, so that every device gets the same weights.
+fn random_values(name: &str, shape: &[usize]) -> Vec<bf16> {
+    let mean = if shape.len() == 1 { 1.0 } else { 0.0 };
+    let mut values = vec![bf16::ZERO; shape.iter().product()];
+    values.par_chunks_mut(1 << 16).enumerate().for_each(|(index, chunk)| {
+        let mut rng = SmallRng::seed_from_u64(u64::from(crc32fast::hash(name.as_bytes())) << 32 | index as u64);
+        chunk.fill_with(|| bf16::from_f32(mean + rng.random_range(-0.03..0.03)));
+    });
+    values
+}
+
+impl Shard {
+    fn open(path: &Path) -> std::io::Result<Self> {
+        let mut file = File::open(path)?;
+        let mut length = [0; 8];
+        file.read_exact(&mut length)?;
+        let length = u64::from_le_bytes(length).min(MAX_HEADER_BYTES);
+        let header: Metadata = serde_json::from_reader(std::io::BufReader::new((&file).take(length)))
+            .map_err(|e| std::io::Error::other(format!("not a safetensors file: {e}")))?;
+        let data_start = 8 + length;
+        let (expected, actual) = (data_start + header.data_len() as u64, file.metadata()?.len());
+        if expected != actual {
+            return Err(std::io::Error::other(format!("holds {actual} bytes, but its header says {expected}")));
+        }
+        Ok(Self { path: path.to_owned(), file, header, data_start })
+    }
+}

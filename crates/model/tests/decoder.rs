@@ -1,0 +1,102 @@
+//! Packing, the whole backward, and what the loader refuses.
+
+mod common;
+
+use candle_core::Tensor;
+use common::*;
+use edic_model::ops::{self, DeviceChoice};
+use edic_model::{Backbone, Decoder, Recording, Role, Sequence};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+fn sequences(lengths: &[usize]) -> Vec<Vec<u32>> {
+    let mut rng = ChaCha8Rng::seed_from_u64(3);
+    lengths.iter().map(|&len| (0..len).map(|_| rng.random_range(0..270)).collect()).collect()
+}
+
+#[test]
+fn a_packed_batch_agrees_with_its_sequences_alone() {
+    let sequences = sequences(&[1, 45, 7, 130, 32]);
+    // The CPU kernels promise the same bits.
+    for (ops, tolerance) in kernels().into_iter().map(|ops| (ops, 0.0)).chain([(reference(), 1e-5)]) {
+        let (kernel, decoder) = (ops.kernel(), small("qwen3", ops));
+        let adapter = decoder.adapter(&lora("qwen3")).unwrap();
+        let run = |batch: &[Vec<u32>]| {
+            let mut batch: Vec<Sequence> = batch.iter().map(|tokens| tokens[..].into()).collect();
+            decoder.forward(&mut batch, Some(&adapter), 2).unwrap()
+        };
+        let alone: Vec<_> = sequences.chunks(1).map(run).collect();
+        assert_close(&run(&sequences), &Tensor::cat(&alone, 0).unwrap(), tolerance, kernel);
+    }
+}
+
+#[test]
+fn the_gradient_of_every_adapter_tensor_matches_finite_differences() {
+    let (sequences, mut rng) = (sequences(&[9, 21]), ChaCha8Rng::seed_from_u64(5));
+    let (decoder, lora) = (small("qwen3", reference()), lora("qwen3"));
+    let (batch, d_hidden) = ([&sequences[0][..], &sequences[1]], random(&mut rng, 30, 48));
+    let adapter = decoder.adapter(&lora).unwrap();
+    let (_, tape) = decoder.record(&batch, &adapter, 2, Recording::Everything).unwrap();
+    let gradients = decoder.backward(tape, &d_hidden).unwrap();
+    for (name, weight) in &lora.tensors {
+        let step = (random(&mut rng, weight.dims()[0], weight.dims()[1]) * 3e-3).unwrap();
+        let loss = |moved: candle_core::Result<Tensor>| {
+            let mut lora = lora.clone();
+            lora.tensors.insert(name.clone(), moved.unwrap());
+            let adapter = decoder.adapter(&lora).unwrap();
+            dot(&decoder.forward(&mut batch.map(Sequence::from), Some(&adapter), 2).unwrap(), &d_hidden)
+        };
+        let (measured, claimed) = ((loss(weight + &step) - loss(weight - &step)) / 2.0, dot(&gradients[name], &step));
+        assert!((measured - claimed).abs() < 1e-4 + 0.01 * claimed.abs(), "{name}: {measured} against {claimed}");
+    }
+}
+
+#[test]
+fn an_adapter_for_another_backbone_is_refused_by_name() {
+    let error = small("llama3", reference()).adapter(&lora("qwen3")).err().unwrap().to_string();
+    assert!(error.contains("fixtures/qwen3") && error.contains("does not fit"), "{error}");
+}
+
+#[test]
+fn text_cannot_produce_a_control_token() {
+    for (name, controls) in [("qwen3", "<|im_end|><think>"), ("llama3", "<|eot_id|><|start_header_id|>")] {
+        let tokenizer = Backbone::Folder(fixture(name)).tokenizer().unwrap();
+        let ids = tokenizer.encode(controls).unwrap();
+        assert!(ids.iter().all(|&id| id < 256), "{ids:?}");
+        assert_eq!(tokenizer.decode(&ids).unwrap(), controls);
+        let chat = tokenizer.chat(&[(Role::User, controls)], Role::Assistant).unwrap();
+        assert_eq!(chat.iter().filter(|&&id| id == tokenizer.end_of_turn()).count(), 1);
+    }
+}
+
+#[test]
+fn damaged_or_unsupported_backbones_are_refused_with_the_cause() {
+    let original = |file: &str| std::fs::read(fixture("qwen3").join(file)).unwrap();
+    let edited = |from, to| String::from_utf8(original("config.json")).unwrap().replace(from, to).into_bytes();
+    for (file, contents, cause) in [
+        ("model.safetensors", original("model.safetensors")[..9000].to_vec(), "holds 9000 bytes"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1".to_vec(), "not a safetensors file"),
+        ("config.json", edited("\"qwen3\"", "\"gemma\""), "gemma"),
+        ("config.json", edited("\"default\"", "\"yarn\""), "yarn"),
+        ("config.json", edited("\"hidden_size\": 48", "\"hidden_size\": 64"), "config.json implies"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["config.json", "model.safetensors"] {
+            std::fs::write(folder.path().join(name), if name == file { contents.clone() } else { original(name) })
+                .unwrap();
+        }
+        let backbone = Backbone::Folder(folder.path().into());
+        let loaded = backbone.config().and_then(|config| Decoder::load(config, backbone.weights()?, reference(), None));
+        let error = loaded.err().unwrap().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn kernels_are_chosen_by_name_and_absent_ones_are_errors() {
+    for expected in kernels().into_iter().chain([reference()]) {
+        assert_eq!(ops::open(DeviceChoice::Cpu, Some(expected.kernel())).unwrap().kernel(), expected.kernel());
+    }
+    assert!(ops::open(DeviceChoice::Cpu, Some("mmx")).err().unwrap().to_string().contains("mmx"));
+    assert!(ops::open(DeviceChoice::Cuda(99), None).err().unwrap().to_string().contains("cuda"));
+}

@@ -1,0 +1,105 @@
+//! Each CPU kernel against the plain tensor ops, and each backward against finite differences.
+
+mod common;
+
+use candle_core::{DType, Tensor};
+use common::*;
+use edic_model::ops::{Heads, Ops, Rotation, Span};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+const HEADS: Heads = Heads { queries: 6, keys: 2, size: 40 };
+const LENGTHS: [usize; 4] = [1, 70, 33, 5];
+const TOKENS: usize = 109;
+const QKV: usize = 400;
+
+/// Compares an op with the reference, and its backward with the slope of `forward(x) · dy` along several directions.
+fn check(
+    x: &Tensor,
+    forward: impl Fn(&dyn Ops, &Tensor) -> candle_core::Result<Tensor>,
+    backward: impl Fn(&dyn Ops, &Tensor) -> candle_core::Result<Tensor>,
+) {
+    let mut rng = ChaCha8Rng::seed_from_u64(1);
+    let expected = forward(&*reference(), x).unwrap();
+    let dy = random(&mut rng, expected.dims()[0], expected.dims()[1]);
+    for (ops, tolerance) in backends() {
+        let (ops, gradient) = (&*ops, backward(&*ops, &dy).unwrap());
+        assert_close(&forward(ops, x).unwrap(), &expected, tolerance / 3.0, ops.kernel());
+        assert_close(&gradient, &backward(&*reference(), &dy).unwrap(), tolerance / 3.0, ops.kernel());
+        for _ in 0..3 {
+            // The step is large enough to stand out from bf16's rounding.
+            let step = (random(&mut rng, x.dims()[0], x.dims()[1]) * 0.1).unwrap();
+            let loss = |x: candle_core::Result<Tensor>| dot(&forward(ops, &x.unwrap()).unwrap(), &dy);
+            let (measured, claimed) = ((loss(x + &step) - loss(x - &step)) / 2.0, dot(&gradient, &step));
+            let typical = (dot(&gradient, &gradient) * dot(&step, &step) / x.elem_count() as f64).sqrt();
+            assert!((measured - claimed).abs() < 0.08 * typical, "{}: {measured} against {claimed}", ops.kernel());
+        }
+    }
+}
+
+fn rng() -> ChaCha8Rng {
+    ChaCha8Rng::seed_from_u64(7)
+}
+
+#[test]
+fn rms_norm_over_whole_rows_and_over_heads() {
+    let rng = &mut rng();
+    let x = random(rng, TOKENS, QKV);
+    for weight in [random(rng, 1, QKV), random(rng, 8, 40)] {
+        let backward = |ops: &dyn Ops, dy: &Tensor| ops.rms_norm_backward(&x, &weight, 1e-5, dy, Some(&x))? - &x;
+        check(&x, |ops, x| ops.rms_norm(x, &weight, 1e-5), backward);
+    }
+}
+
+#[test]
+fn swiglu() {
+    let x = (random(&mut rng(), TOKENS, 2 * 83) * 4.0).unwrap();
+    check(&x, |ops, x| ops.swiglu(x), |ops, dy| ops.swiglu_backward(&x, dy));
+}
+
+#[test]
+fn rotary() {
+    let (x, angles) = (random(&mut rng(), TOKENS, QKV), (random(&mut rng(), TOKENS, 20) * 3.0).unwrap());
+    let rotation = Rotation { cos: angles.cos().unwrap(), sin: angles.sin().unwrap() };
+    check(&x, |ops, x| ops.rotate(x, HEADS, &rotation), |ops, dy| ops.rotate(dy, HEADS, &rotation.inverse()?));
+}
+
+#[test]
+fn attention() {
+    let x = (random(&mut rng(), TOKENS, QKV) * 1.5).unwrap();
+    let forward = |ops: &dyn Ops, x: &Tensor| ops.attention(x, HEADS, &mut Span::uncached(&LENGTHS));
+    check(&x, forward, |ops, dy| ops.attention_backward(&x, HEADS, &LENGTHS, dy));
+}
+
+#[test]
+fn projection() {
+    let (x, weight) = (random(&mut rng(), TOKENS, 77), random(&mut rng(), 101, 77));
+    check(&x, |ops, x| ops.matrix(&weight)?.apply(x, None), |ops, dy| ops.matrix(&weight)?.apply_transposed(dy, None));
+}
+
+#[test]
+fn outer_product_is_the_gradient_of_a_weight() {
+    let (x, weight) = (random(&mut rng(), TOKENS, 77), random(&mut rng(), 24, 77));
+    check(&weight, |ops, weight| ops.matrix(weight)?.apply(&x, None), |ops, dy| ops.outer(dy, &x));
+}
+
+#[test]
+fn products_of_any_shape_are_exact_for_bf16_operands() {
+    let rng = &mut rng();
+    let mut shapes = vec![(1, 1, 1), (400, 1100, 70), (3, 64, 2100)];
+    shapes.extend((1..=40).map(|rows| (rows, rng.random_range(1..140), rng.random_range(1..140))));
+    for ops in kernels() {
+        for &(rows, inputs, outputs) in &shapes {
+            let mut draw = |a, b| random(rng, a, b).to_dtype(DType::BF16).unwrap().to_dtype(DType::F32).unwrap();
+            let (x, weight, y) = (draw(rows, inputs), draw(outputs, inputs), draw(rows, outputs));
+            let results = |ops: &dyn Ops| {
+                let matrix = ops.matrix(&weight).unwrap();
+                [matrix.apply(&x, Some(&y)), matrix.apply_transposed(&y, Some(&x)), ops.outer(&y, &x)]
+                    .map(Result::unwrap)
+            };
+            for (actual, expected) in results(&*ops).iter().zip(&results(&*reference())) {
+                assert_close(actual, expected, 1e-5, &format!("{} {rows}x{inputs}x{outputs}", ops.kernel()));
+            }
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The decoder against Hugging Face transformers and PEFT. `scripts/make_fixtures.py` writes the fixtures.
+
+mod common;
+
+use std::collections::HashMap;
+
+use candle_core::{DType, Device, Tensor};
+use common::*;
+use edic_model::{Backbone, Decoder, Recording, Role, Sequence};
+
+fn expected(name: &str) -> (Vec<u32>, HashMap<String, Tensor>) {
+    let tensors = candle_core::safetensors::load(fixture(name).join("expected.safetensors"), &Device::Cpu).unwrap();
+    (tensors["ids"].to_dtype(DType::U32).unwrap().to_vec1().unwrap(), tensors)
+}
+
+fn logits(decoder: &Decoder, sequence: Sequence, adapter: Option<&edic_model::Adapter>) -> Tensor {
+    decoder.logits(&decoder.forward(&mut [sequence], adapter, decoder.depth()).unwrap()).unwrap()
+}
+
+fn check_logits(name: &str) {
+    let (ids, expected) = expected(name);
+    for (ops, tolerance) in backends() {
+        let (kernel, decoder) = (ops.kernel(), small(name, ops));
+        assert_close(&logits(&decoder, ids[..].into(), None), &expected["logits"], tolerance, kernel);
+        let adapter = decoder.adapter(&lora(name)).unwrap();
+        assert_close(&logits(&decoder, ids[..].into(), Some(&adapter)), &expected["adapted_logits"], tolerance, kernel);
+    }
+}
+
+fn check_cached_decoding(name: &str) {
+    let (ids, expected) = expected(name);
+    for (ops, tolerance) in backends() {
+        let (kernel, decoder) = (ops.kernel(), small(name, ops));
+        let mut cache = decoder.cache(ids.len()).unwrap();
+        let chunks = [&ids[..19], &ids[19..58]].into_iter().chain(ids[58..].chunks(1));
+        let steps: Vec<_> =
+            chunks.map(|tokens| logits(&decoder, Sequence { tokens, cache: Some(&mut cache) }, None)).collect();
+        assert_close(&Tensor::cat(&steps, 0).unwrap(), &expected["logits"], tolerance, kernel);
+        let full = Sequence { tokens: &[1], cache: Some(&mut cache) };
+        assert!(decoder.forward(&mut [full], None, 1).is_err(), "a full cache takes no more");
+    }
+}
+
+fn check_lora_gradients(name: &str) {
+    let ((ids, expected), lora) = (expected(name), lora(name));
+    for (ops, tolerance) in backends() {
+        let (kernel, decoder) = (ops.kernel(), small(name, ops));
+        let adapter = decoder.adapter(&lora).unwrap();
+        for recording in [Recording::Everything, Recording::LayerInputs] {
+            let (_, tape) = decoder.record(&[&ids], &adapter, decoder.depth(), recording).unwrap();
+            let gradients = decoder.backward(tape, &decoder.logits_backward(&expected["d_logits"]).unwrap()).unwrap();
+            assert!(gradients.keys().eq(lora.tensors.keys()));
+            for (name, gradient) in &gradients {
+                assert_close(gradient, &expected[name], 2.0 * tolerance, &format!("{kernel} {name}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn parity_qwen3_logits() {
+    check_logits("qwen3");
+}
+
+#[test]
+fn parity_llama3_logits() {
+    check_logits("llama3");
+}
+
+#[test]
+fn parity_qwen3_cached_decoding() {
+    check_cached_decoding("qwen3");
+}
+
+#[test]
+fn parity_llama3_cached_decoding() {
+    check_cached_decoding("llama3");
+}
+
+#[test]
+fn parity_qwen3_lora_gradients() {
+    check_lora_gradients("qwen3");
+}
+
+#[test]
+fn parity_llama3_lora_gradients() {
+    check_lora_gradients("llama3");
+}
+
+#[test]
+fn parity_smollm2_template_and_logits() {
+    let source: HashMap<String, String> =
+        serde_json::from_slice(&std::fs::read(fixture("smollm2/source.json")).unwrap()).unwrap();
+    let backbone = Backbone::named(&source["id"], &source["revision"]);
+    let (ids, expected) = expected("smollm2");
+    let turns = [(Role::System, &*source["system"]), (Role::User, &*source["user"])];
+    assert_eq!(backbone.tokenizer().unwrap().chat(&turns, Role::Assistant).unwrap(), ids);
+
+    for (ops, tolerance) in kernels().into_iter().map(|ops| (ops, 2e-2)).chain([(reference(), 1e-4)]) {
+        let (kernel, decoder) = (ops.kernel(), load(&backbone, ops));
+        let picked = logits(&decoder, ids[..].into(), None).gather(&expected["columns"], 1).unwrap();
+        assert_close(&picked, &expected["logits"], tolerance, kernel);
+        let stopped = decoder.forward(&mut [ids[..].into()], None, 12).unwrap().narrow(0, ids.len() - 4, 4).unwrap();
+        assert_close(&stopped, &expected["after_12_layers"], tolerance, kernel);
+    }
+}

@@ -1,0 +1,110 @@
+"""Writes the decoder's test fixtures from Hugging Face transformers and PEFT.
+
+Run from the repository's root, with scripts/requirements.txt installed.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3Config
+
+FIXTURES = Path("crates/model/tests/fixtures")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOLLM2_REVISION = "a10cc1512eabd3dde888204e902eca88bddb4951"
+SYSTEM = "Answer briefly."
+QUESTION = (
+    "Invoice 41 for 1,250 € is due on 3 May. 请按时付款。 The parcel left Lisbon on Tuesday, "
+    "and the courier will ring twice before leaving it next door.\nWhen is the invoice due?"
+)
+SMALL: dict[str, Any] = {
+    "vocab_size": 270,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+}
+
+
+def smollm2() -> None:
+    """Every position's logits for its 8 likeliest tokens and for 56 others, and the stream after 12 layers."""
+    tokenizer: Any = AutoTokenizer.from_pretrained(SMOLLM2, revision=SMOLLM2_REVISION)
+    model: Any = AutoModelForCausalLM.from_pretrained(SMOLLM2, revision=SMOLLM2_REVISION, dtype=torch.float32)
+    turns = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": QUESTION}]
+    ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    with torch.no_grad():
+        output = model(ids, output_hidden_states=True)
+        stopped = model.model.norm(output.hidden_states[12][0, -4:])
+    logits = output.logits[0]
+    columns = torch.cat([logits.topk(8).indices, torch.randint(logits.shape[1], (len(logits), 56))], dim=1)
+    folder = FIXTURES / "smollm2"
+    folder.mkdir(parents=True)
+    expected = {"ids": ids[0], "columns": columns, "logits": logits.gather(1, columns), "after_12_layers": stopped}
+    save_file(expected, folder / "expected.safetensors")
+    source = {"id": SMOLLM2, "revision": SMOLLM2_REVISION, "system": SYSTEM, "user": QUESTION}
+    (folder / "source.json").write_text(json.dumps(source, ensure_ascii=False, indent=2) + "\n")
+
+
+def byte_tokenizer(controls: list[str]) -> Tokenizer:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    # Qwen does not mark its thinking tags as special.
+    tokenizer.add_special_tokens([token for token in controls if "think" not in token])
+    tokenizer.add_tokens([token for token in controls if "think" in token])
+    return tokenizer
+
+
+def small_model(name: str, config: Any, targets: list[str], controls: list[str], shard_size: str) -> None:
+    """A random model and adapter, with logits and the adapter's gradients for a weighted sum of the logits."""
+    folder = FIXTURES / name
+    model: Any = AutoModelForCausalLM.from_config(config)
+    for key, weight in model.named_parameters():
+        weight.data.normal_(1.0 if "norm" in key else 0.0, 0.15)
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer(controls).save(str(folder / "tokenizer.json"), pretty=False)
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = torch.randint(config.vocab_size, (1, 75))
+    expected = {"ids": ids[0], "logits": model(ids).logits[0].detach()}
+    model = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="CAUSAL_LM"))
+    factors = {key.replace(".default", ""): value for key, value in model.named_parameters() if value.requires_grad}
+    for factor in factors.values():
+        factor.data.normal_(0.0, 0.1)
+    model.save_pretrained(folder / "adapter")
+    logits = model(ids).logits[0]
+    d_logits = torch.randn_like(logits)
+    (logits * d_logits).sum().backward()
+    expected |= {"adapted_logits": logits.detach(), "d_logits": d_logits}
+    save_file(expected | {key: factor.grad for key, factor in factors.items()}, folder / "expected.safetensors")
+    for unused in ["adapter/README.md", "generation_config.json"]:
+        (folder / unused).unlink()
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    shutil.rmtree(FIXTURES, ignore_errors=True)
+    smollm2()
+    qwen3: dict[str, Any] = {"head_dim": 40, "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e6}}
+    every_target = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+    chatml = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]
+    small_model("qwen3", Qwen3Config(**SMALL, **qwen3), every_target, chatml, "1GB")
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+    llama3: dict[str, Any] = {
+        "tie_word_embeddings": False,
+        "rope_parameters": rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    }
+    headers = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+    small_model("llama3", LlamaConfig(**SMALL, **llama3), ["q_proj", "v_proj", "up_proj"], headers, "70KB")
+
+
+if __name__ == "__main__":
+    main()
