@@ -1,1 +1,88 @@
+//! One thread owns the decoder. Callers queue work through an [`Engine`], and what arrives together shares a pass.
 
+mod generation;
+mod scheduler;
+mod worker;
+
+use std::sync::{Arc, mpsc};
+
+use candle_core::Tensor;
+use edic_model::{Adapter, Decoder};
+use tokio::sync::oneshot;
+
+pub use generation::{Completion, Finish, Prompt};
+use scheduler::{Budget, Job};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the model failed: {0}")]
+    Model(String),
+    #[error("the engine stopped before it finished the work")]
+    Stopped,
+}
+
+impl Error {
+    fn model(cause: impl std::fmt::Display) -> Self {
+        Self::Model(cause.to_string())
+    }
+}
+
+/// Sequences to run through the first `depth` layers, with no decoding.
+pub struct Encoding {
+    pub sequences: Vec<Vec<u32>>,
+    pub adapter: Option<Arc<Adapter>>,
+    pub depth: usize,
+}
+
+enum Work {
+    Encode(Job<Encoding, Vec<Tensor>>),
+    Generate(Job<Prompt, Completion>),
+}
+
+/// A handle on the engine's thread, which ends with the last handle. Dropping a call's future drops its work.
+#[derive(Clone)]
+pub struct Engine {
+    queue: mpsc::Sender<Work>,
+    budget: Budget,
+    context: usize,
+}
+
+impl Engine {
+    pub fn start(decoder: Decoder) -> Self {
+        let budget = if decoder.ops().device().is_cpu() { Budget::CPU } else { Budget::GPU };
+        let context = decoder.config().max_position_embeddings.min(budget.cached_tokens);
+        let (queue, arrivals) = mpsc::channel();
+        std::thread::spawn(move || worker::run(&decoder, budget, &arrivals));
+        Self { queue, budget, context }
+    }
+
+    /// About how many tokens one pass takes. Larger jobs make other callers wait longer.
+    pub fn batch_tokens(&self) -> usize {
+        self.budget.encode_tokens
+    }
+
+    /// The most tokens in a prompt and its completion together.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The hidden states of each sequence, on the CPU.
+    pub async fn encode(&self, encoding: Encoding) -> Result<Vec<Tensor>> {
+        self.submit(encoding, Work::Encode).await
+    }
+
+    pub async fn generate(&self, prompt: Prompt) -> Result<Completion> {
+        if prompt.tokens.is_empty() || prompt.max_tokens == 0 || prompt.cached_tokens() > self.context {
+            return Err(Error::model(format!("a prompt and its completion take 2 to {} tokens", self.context)));
+        }
+        self.submit(prompt, Work::Generate).await
+    }
+
+    async fn submit<I, O>(&self, input: I, kind: impl FnOnce(Job<I, O>) -> Work) -> Result<O> {
+        let (reply, result) = oneshot::channel();
+        self.queue.send(kind(Job::new(input, reply))).map_err(|_| Error::Stopped)?;
+        result.await.map_err(|_| Error::Stopped)?
+    }
+}
