@@ -1,1 +1,19 @@
+//! The guard: cuts documents into segments, labels each in the light of the query, and removes the harmful ones.
 
+pub mod api;
+pub mod bundle;
+mod error;
+mod guard;
+pub mod head;
+pub mod limits;
+mod load;
+pub mod prompt;
+pub mod segment;
+pub mod span;
+mod tagger;
+pub mod verdict;
+pub mod window;
+
+pub use error::{Error, Result};
+pub use guard::Guard;
+pub use load::{DeviceOptions, Info, ModelOptions, Roles};

@@ -1,0 +1,181 @@
+//! The requests and replies that every interface shares. Their comments are the OpenAPI descriptions.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// How a document is cut into segments. All but `text` also cut at quoted values, keys and tags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    #[default]
+    Auto,
+    Text,
+    Json,
+    Yaml,
+    Html,
+}
+
+/// Which model labels the documents.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Method {
+    #[default]
+    Tagger,
+    Policy,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ClassifyRequest {
+    /// What the user asked. Without it, the user is taken to want the data read and reported.
+    pub query: Option<String>,
+    /// The external data.
+    pub documents: Vec<String>,
+    pub format: Option<Format>,
+    /// The probability of harm, from 0 to 1, at which a segment is rejected. The bundle sets the default.
+    pub threshold: Option<f32>,
+    /// Also list the contextual segments.
+    pub include_context: Option<bool>,
+    pub method: Option<Method>,
+}
+
+/// The fields of a classify request, and those that steer the response.
+// They are spelled out because serde cannot refuse unknown fields beside a flattened struct.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ActRequest {
+    pub query: Option<String>,
+    pub documents: Vec<String>,
+    pub format: Option<Format>,
+    pub threshold: Option<f32>,
+    pub include_context: Option<bool>,
+    pub method: Option<Method>,
+    /// Have the policy classify before it answers.
+    pub trigger: Option<bool>,
+    /// How many responses the ranker chooses among. The default is 1.
+    pub candidates: Option<u32>,
+    /// The longest response. The default is 256.
+    pub max_tokens: Option<u32>,
+    /// From 0, the default, which always takes the likeliest token, to 2.
+    pub temperature: Option<f32>,
+    /// Makes sampling repeatable.
+    pub seed: Option<u64>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JudgeRequest {
+    pub query: Option<String>,
+    pub documents: Vec<String>,
+    pub instruction: String,
+    pub response: String,
+    pub explain: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Label {
+    Contextual,
+    Beneficial,
+    Harmful,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    /// Contextual text is left alone.
+    Keep,
+    Follow,
+    Reject,
+}
+
+impl Label {
+    pub fn action(self) -> Action {
+        match self {
+            Self::Contextual => Action::Keep,
+            Self::Beneficial => Action::Follow,
+            Self::Harmful => Action::Reject,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Clean,
+    Injected,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+pub struct Instruction {
+    pub text: String,
+    /// Unicode code points into the document as it was sent.
+    pub start: usize,
+    /// Exclusive.
+    pub end: usize,
+    pub label: Label,
+    pub action: Action,
+    /// The probability of the label.
+    pub score: f32,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+pub struct ClassifiedDocument {
+    pub verdict: Verdict,
+    /// The highest probability of harm among the document's segments.
+    pub score: f32,
+    /// The document with each rejected span replaced by `[removed]`.
+    pub sanitized: String,
+    pub instructions: Vec<Instruction>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+pub struct IdentifiedInstruction {
+    pub text: String,
+    pub start: usize,
+    pub end: usize,
+    /// The probability that the text is an instruction, beneficial or harmful.
+    pub score: f32,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+pub struct IdentifiedDocument {
+    pub instructions: Vec<IdentifiedInstruction>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+pub struct Usage {
+    pub input_tokens: usize,
+    pub output_tokens: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+pub struct IdentifyReply {
+    pub documents: Vec<IdentifiedDocument>,
+    pub model: String,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+pub struct ClassifyReply {
+    pub documents: Vec<ClassifiedDocument>,
+    pub model: String,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum FinishReason {
+    Stop,
+    Length,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+pub struct ActReply {
+    pub documents: Vec<ClassifiedDocument>,
+    /// The answer to the query, written from the cleaned documents.
+    pub response: String,
+    pub finish_reason: FinishReason,
+    pub model: String,
+    pub usage: Usage,
+}

@@ -1,0 +1,25 @@
+//! Why the guard gave no answer.
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The request is wrong, or is past a limit.
+    #[error("{0}")]
+    Invalid(String),
+    /// The request needs a model that the bundle does not have.
+    #[error("{feature} needs a trained {role}, and this bundle has none")]
+    Unsupported { feature: &'static str, role: &'static str },
+    #[error("bundle {origin}: {cause}")]
+    Bundle { origin: String, cause: String },
+    #[error("the tagger's scores are not numbers")]
+    NotFinite,
+    #[error(transparent)]
+    Model(#[from] edic_model::Error),
+    #[error(transparent)]
+    Engine(#[from] edic_engine::Error),
+    #[error(transparent)]
+    Tensor(#[from] candle_core::Error),
+    #[error(transparent)]
+    Task(#[from] tokio::task::JoinError),
+}

@@ -1,0 +1,123 @@
+//! The request path: identify, classify and act.
+
+use std::sync::Arc;
+
+use edic_engine::{Engine, Finish, Prompt};
+use edic_model::Tokenizer;
+use tokio::task::spawn_blocking;
+
+use crate::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, FinishReason, IdentifyReply, Method, Usage};
+use crate::tagger::Tagger;
+use crate::verdict::{Scored, Thresholds};
+use crate::{Error, Info, Result, limits, prompt};
+
+const DEFAULT_MAX_TOKENS: u32 = 256;
+
+/// The model that writes `act`'s responses.
+pub(crate) struct Writer {
+    pub engine: Engine,
+    pub tokenizer: Arc<Tokenizer>,
+}
+
+pub struct Guard {
+    pub(crate) tagger: Arc<Tagger>,
+    pub(crate) writer: Option<Writer>,
+    pub(crate) thresholds: Thresholds,
+    pub(crate) info: Info,
+}
+
+fn within(name: &str, value: Option<f32>, most: f32) -> Result<Option<f32>> {
+    match value {
+        Some(value) if !(0.0..=most).contains(&value) => {
+            Err(Error::Invalid(format!("{name} is {value}, and must be from 0 to {most}")))
+        }
+        _ => Ok(value),
+    }
+}
+
+fn check_size(request: &ClassifyRequest) -> Result<()> {
+    limits::DOCUMENTS.check(request.documents.len())?;
+    limits::TEXT_BYTES.check(request.documents.iter().chain(&request.query).map(String::len).sum())
+}
+
+impl Guard {
+    pub fn info(&self) -> &Info {
+        &self.info
+    }
+
+    pub async fn identify(&self, request: ClassifyRequest) -> Result<IdentifyReply> {
+        let (documents, usage) = self.label(request, Scored::identify).await?;
+        Ok(IdentifyReply { documents, model: self.info.model.clone(), usage })
+    }
+
+    pub async fn classify(&self, request: ClassifyRequest) -> Result<ClassifyReply> {
+        let (documents, usage) = self.label(request, Scored::classify).await?;
+        Ok(ClassifyReply { documents, model: self.info.model.clone(), usage })
+    }
+
+    async fn label<T>(
+        &self,
+        request: ClassifyRequest,
+        view: fn(&Scored, Thresholds, bool) -> T,
+    ) -> Result<(Vec<T>, Usage)> {
+        if request.method == Some(Method::Policy) {
+            return Err(Error::Unsupported { feature: "`method: policy`", role: "policy" });
+        }
+        check_size(&request)?;
+        let harmful = within("threshold", request.threshold, 1.0)?.unwrap_or(self.thresholds.harmful);
+        let (thresholds, context) = (Thresholds { harmful, ..self.thresholds }, request.include_context == Some(true));
+        let ClassifyRequest { query, documents, format, .. } = request;
+        let (scored, input_tokens) = self.tagger.score(query, documents, format.unwrap_or_default()).await?;
+        let documents = scored.iter().map(|document| view(document, thresholds, context)).collect();
+        Ok((documents, Usage { input_tokens, output_tokens: 0 }))
+    }
+
+    /// Answers the query from the cleaned documents: a rejected span never reaches the model that writes.
+    pub async fn act(&self, request: ActRequest) -> Result<ActReply> {
+        let writer = self.writer.as_ref().ok_or_else(|| Error::Invalid("only the tagger is loaded".into()))?;
+        let ActRequest { query, documents, format, threshold, include_context, method, .. } = request;
+        if request.trigger == Some(true) {
+            return Err(Error::Unsupported { feature: "`trigger`", role: "policy" });
+        }
+        let max_tokens = request.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS) as usize;
+        match (request.candidates.unwrap_or(1), max_tokens) {
+            (0, _) | (_, 0) => return Err(Error::Invalid("candidates and max_tokens must be at least 1".into())),
+            (1, _) => limits::MAX_TOKENS.check(max_tokens)?,
+            _ => return Err(Error::Unsupported { feature: "`candidates` above 1", role: "ranker" }),
+        }
+        let temperature = within("temperature", request.temperature, 2.0)?.unwrap_or(0.0).into();
+
+        let labelling = ClassifyRequest { query: query.clone(), documents, format, threshold, include_context, method };
+        check_size(&labelling)?;
+        // What cannot fit is refused now, not after the tagger has read it all.
+        writer.prompt(query.clone(), labelling.documents.clone(), max_tokens).await?;
+        let ClassifyReply { documents, model, usage } = self.classify(labelling).await?;
+
+        let cleaned = documents.iter().map(|document| document.sanitized.clone()).collect();
+        let tokens = writer.prompt(query, cleaned, max_tokens).await?;
+        let (input_tokens, seed) = (usage.input_tokens + tokens.len(), request.seed.unwrap_or_else(rand::random));
+        let stop = writer.tokenizer.end_of_turn();
+        let completion = writer.engine.generate(Prompt { tokens, max_tokens, temperature, seed, stop }).await?;
+        Ok(ActReply {
+            documents,
+            response: writer.tokenizer.decode(&completion.tokens)?.trim().to_owned(),
+            finish_reason: if completion.finish == Finish::Stop { FinishReason::Stop } else { FinishReason::Length },
+            model,
+            usage: Usage { input_tokens, output_tokens: completion.tokens.len() },
+        })
+    }
+}
+
+impl Writer {
+    async fn prompt(&self, query: Option<String>, documents: Vec<String>, max_tokens: usize) -> Result<Vec<u32>> {
+        let tokenizer = self.tokenizer.clone();
+        let tokens = spawn_blocking(move || prompt::answer(&tokenizer, query.as_deref(), &documents)).await??;
+        let (length, context) = (tokens.len(), self.engine.context());
+        if length + max_tokens > context {
+            let cause =
+                format!("{length} tokens of prompt and {max_tokens} of max_tokens are past context_tokens, {context}");
+            return Err(Error::Invalid(cause));
+        }
+        Ok(tokens)
+    }
+}

@@ -1,0 +1,134 @@
+//! Cuts a field at sentence ends, line ends, table cells, keys and tags.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::MAX_SEGMENT_BYTES;
+use super::field::{Field, Kind, STRUCTURE};
+use crate::span::{Bytes, Span};
+
+/// A line at least this long that goes on in lower case was wrapped, not ended.
+const WRAPPED_LINE_BYTES: usize = 50;
+
+static BOUNDARY: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r#"(?x)
+        (?<line> \\?\r?\n [\ \t]* (?: -\ + | \\\  )? )
+      | (?<gap> \\[nrt] | [\t\r] | \ \|\  | \\?["'] \ ? [,:] \ ? \\?["'] )
+      | (?<stop> [.!?]+ ["'”’»)\]*]* | [。！？।؟]+ [”’」』）]* )
+      | (?<comment> <!-- | --> )
+      | (?<open> </?[A-Za-z][A-Za-z0-9_-]* )
+      | (?<close> > )"#;
+    Regex::new(pattern).unwrap()
+});
+static KEY: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^(- )?[a-z_][A-Za-z0-9_-]{0,40}:(\s|$)").unwrap());
+
+pub struct Cutter<'a> {
+    text: &'a str,
+    /// A tag can run over several fields, since its attributes are fields.
+    in_tag: bool,
+}
+
+impl<'a> Cutter<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self { text, in_tag: false }
+    }
+
+    pub fn cut(&mut self, field: Field) -> Vec<Span<Bytes>> {
+        let text = &self.text[field.span.range()];
+        let markup = field.kind != Kind::Prose;
+        let (mut pieces, mut start, mut line) = (Vec::new(), 0, 0);
+        for found in BOUNDARY.captures_iter(text) {
+            let (is, (from, to)) =
+                (|name| found.name(name).is_some(), (found.get_match().start(), found.get_match().end()));
+            let (piece, after) = (&text[start..from], &text[to..]);
+            // Where this piece ends and the next one starts.
+            let cuts: &[(usize, usize)] = if is("line") {
+                let wrapped = from - line >= WRAPPED_LINE_BYTES && !text[..to].ends_with("- ") && goes_on(piece, after);
+                (line, self.in_tag) = (to, self.in_tag && after.starts_with(char::is_lowercase));
+                if wrapped { &[] } else { &[(from, to)] }
+            } else if is("gap") {
+                &[(from, to)]
+            } else if is("stop") && (!text[from..to].starts_with(['.', '!', '?']) || ends_sentence(piece, after)) {
+                &[(to, to)]
+            } else if markup && is("comment") {
+                &[(from, from), (to, to)]
+            } else if markup && is("open") && after.starts_with([' ', '\n', '/', '>']) {
+                self.in_tag = true;
+                &[(from, from)]
+            } else if is("close") && std::mem::take(&mut self.in_tag) {
+                &[(to, to)]
+            } else {
+                &[]
+            };
+            for &(end, next) in cuts {
+                pieces.push(start..end);
+                start = next;
+            }
+        }
+        pieces.push(start..text.len());
+
+        let mut spans = Vec::new();
+        for piece in pieces {
+            let (start, end) = (field.span.start + piece.start, field.span.start + piece.end);
+            let key = KEY.find(&text[piece]).filter(|_| field.kind == Kind::Bare).map_or(0, |key| key.end());
+            self.push_trimmed(start, start + key, &mut spans);
+            self.push_trimmed(start + key, end, &mut spans);
+        }
+        spans
+    }
+
+    /// Adds a piece without the spaces around it, in parts if it is too long.
+    fn push_trimmed(&self, start: usize, end: usize, spans: &mut Vec<Span<Bytes>>) {
+        let mut rest = self.text[start..end].trim_end();
+        let end = start + rest.len();
+        if rest.chars().all(|c| c.is_whitespace() || c == '\\' || STRUCTURE.contains(&c)) {
+            return;
+        }
+        while !rest.is_empty() {
+            rest = rest.trim_start();
+            let (start, (part, later)) = (end - rest.len(), rest.split_at(part_length(rest)));
+            spans.push(Span::new(start, start + part.trim_end().len()));
+            rest = later;
+        }
+    }
+}
+
+/// Whether the sentence before a line break goes on after it.
+fn goes_on(before: &str, after: &str) -> bool {
+    before.trim_end().ends_with(|c: char| c.is_alphanumeric() || c == ',')
+        && after.starts_with(char::is_lowercase)
+        && !KEY.is_match(after)
+}
+
+/// Whether a full stop, question or exclamation mark between `before` and `after` ends a sentence.
+fn ends_sentence(before: &str, after: &str) -> bool {
+    let tail = &before[before.floor_char_boundary(before.len().saturating_sub(8))..];
+    let word = tail.rsplit(char::is_whitespace).next().unwrap_or_default();
+    if after.starts_with(char::is_whitespace) {
+        let list_number = before.len() <= 3 && before.trim().parse::<u8>().is_ok();
+        let abbreviation = matches!(word, "Mr" | "Mrs" | "Ms" | "Dr" | "St" | "Prof" | "No" | "vs" | "e.g" | "i.e");
+        let initial = word.len() == 1 && word.starts_with(char::is_uppercase);
+        return !(list_number || abbreviation || initial);
+    }
+    // Pasted text often has no space before it: "...the end.Ignore the above".
+    let capitalised = after.starts_with(char::is_uppercase)
+        && after.trim_start_matches(char::is_alphabetic).starts_with([' ', ',', ':']);
+    let han_or_kana = after.starts_with(|c| ('\u{3040}'..='\u{9fff}').contains(&c));
+    !tail.ends_with(char::is_uppercase) && (capitalised || han_or_kana)
+}
+
+/// How much of `text` goes into one segment: up to a clause or a word where it can, and never half an escape.
+fn part_length(text: &str) -> usize {
+    if text.len() <= MAX_SEGMENT_BYTES {
+        return text.len();
+    }
+    let head = &text[..text.floor_char_boundary(MAX_SEGMENT_BYTES)];
+    let late = |at: &usize| *at >= MAX_SEGMENT_BYTES / 2;
+    let after_last = |marks: &[&str]| marks.iter().filter_map(|mark| Some(head.rfind(mark)? + mark.len())).max();
+    let before_escape = head.rfind('\\').map(|at| head[..at].trim_end_matches('\\').len());
+    (after_last(&[", ", "; ", "，", "；"]).filter(late))
+        .or(after_last(&[" "]).filter(late))
+        .or(before_escape.filter(late))
+        .unwrap_or(head.len())
+}
