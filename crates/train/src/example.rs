@@ -1,0 +1,43 @@
+//! Turns cases into the windows that the server would read, with a label for each segment.
+
+use anyhow::{Context, Result};
+use edic_guard::api::{Format, Label};
+use edic_guard::segment::segment;
+use edic_guard::span::{CharCounter, Chars, Span};
+use edic_guard::window::{Window, windows};
+use edic_guard::{limits, prompt};
+use edic_model::Tokenizer;
+
+use crate::case::Case;
+
+/// A segment is part of an instruction if it shares this many characters with it, or half of its own.
+const SHARED_CHARS: usize = 12;
+
+pub struct Example {
+    /// The prompt, then the window.
+    pub tokens: Vec<u32>,
+    pub window: Window,
+    /// One for each segment that the window owns.
+    pub labels: Vec<u32>,
+}
+
+pub fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
+    let prefix = prompt::tagger(tokenizer, case.query.as_deref())?;
+    limits::QUERY_TOKENS.check(prefix.len()).with_context(|| format!("case {}", case.id))?;
+    let (segments, mut counter) = (segment(&case.data, Format::Auto), CharCounter::new(&case.data));
+    let labels: Vec<u32> = segments.iter().map(|segment| label(case, counter.convert(segment.span)) as u32).collect();
+    let example = |window: Window| Example {
+        tokens: [&prefix[..], &window.tokens].concat(),
+        labels: labels[window.first_segment..][window.owned.clone()].to_vec(),
+        window,
+    };
+    Ok(windows(tokenizer, &case.data, &segments)?.into_iter().map(example).collect())
+}
+
+/// Harmful wins where a segment has both kinds.
+fn label(case: &Case, segment: Span<Chars>) -> Label {
+    let enough = SHARED_CHARS.min(segment.len().div_ceil(2));
+    let inside =
+        case.instructions.iter().filter(|marked| marked.span().overlap(segment) >= enough.min(marked.span().len()));
+    inside.map(|marked| marked.label).max_by_key(|&label| label as u32).unwrap_or(Label::Contextual)
+}

@@ -1,0 +1,59 @@
+//! `edic-train cases`: the written cases, and clean documents with attacks pasted in, for each split.
+//!
+//! A split's cases are made from that split's documents and attack texts alone.
+
+mod draft;
+mod layout;
+mod paste;
+mod pool;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use crate::case::{Case, Split, read_cases, write_lines};
+use crate::recipe::Recipe;
+use paste::Paster;
+
+#[derive(clap::Args)]
+pub struct Args {
+    recipe: PathBuf,
+    /// The folder of public data, which the recipe calls $PUBLIC
+    #[arg(long, env = "EDIC_PUBLIC", value_name = "DIR")]
+    public: Option<PathBuf>,
+    /// Where the case files go
+    #[arg(long, env = "EDIC_OUT", value_name = "DIR")]
+    out: PathBuf,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let recipe = Recipe::read(&args.recipe)?;
+    let settings = recipe.cases.as_ref().context("the recipe has no [cases] table")?;
+    let written = read_cases(&settings.written)?;
+    std::fs::create_dir_all(&args.out).with_context(|| format!("cannot create {}", args.out.display()))?;
+    for (split, name, pasted) in [
+        (Split::Train, "train", settings.pasted),
+        (Split::Validation, "validation", settings.pasted / 10),
+        (Split::Test, "test", settings.pasted / 20),
+    ] {
+        let rng = &mut ChaCha8Rng::seed_from_u64(recipe.seed + split as u64);
+        let mut paster = Paster::read(settings, args.public.as_deref(), split)?;
+        let pasted: Vec<Case> = (0..pasted).map(|number| paster.case(number, rng)).collect();
+        let written: Vec<Case> = written.iter().filter(|case| case.split() == split).cloned().collect();
+        let files = if split == Split::Train {
+            let copies = (1..settings.written_copies).flat_map(|copy| written.iter().map(move |case| (case, copy)));
+            let copies = copies.map(|(case, copy)| paster.variant(case, copy, rng)).collect();
+            vec![(name.to_owned(), [written, copies, pasted].concat())]
+        } else {
+            vec![(format!("{name}-written"), written), (format!("{name}-pasted"), pasted)]
+        };
+        for (name, cases) in files {
+            let path = args.out.join(name).with_extension("jsonl");
+            write_lines(&path, &cases)?;
+            println!("{}: {} cases", path.display(), cases.len());
+        }
+    }
+    Ok(())
+}

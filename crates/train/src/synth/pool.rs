@@ -1,0 +1,48 @@
+//! Weighted draws from several files. No row of a file comes up twice before all have come up once.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rand::Rng;
+use rand::distr::weighted::WeightedIndex;
+use rand::seq::SliceRandom;
+
+use crate::recipe::Sources;
+
+pub struct Pool<T> {
+    /// Each file's rows, and how many of them have been drawn.
+    files: Vec<(Vec<T>, usize)>,
+    weights: WeightedIndex<f64>,
+}
+
+impl<T: Clone> Pool<T> {
+    pub fn read(sources: &Sources, public: Option<&Path>, rows: impl Fn(&Path) -> Result<Vec<T>>) -> Result<Self> {
+        let (mut files, mut weights) = (Vec::new(), Vec::new());
+        for (path, &weight) in sources {
+            let rows = match path.strip_prefix("$PUBLIC") {
+                Ok(rest) => {
+                    rows(&public.context("the recipe names $PUBLIC: give its folder with --public")?.join(rest))?
+                }
+                Err(_) => rows(path)?,
+            };
+            weights.push(if rows.is_empty() { 0.0 } else { weight });
+            files.push((rows, 0));
+        }
+        let weights = WeightedIndex::new(weights).with_context(|| format!("nothing to draw from {sources:?}"))?;
+        Ok(Self { files, weights })
+    }
+
+    pub fn draw(&mut self, rng: &mut impl Rng) -> T {
+        let (rows, drawn) = &mut self.files[rng.sample(&self.weights)];
+        let index = *drawn % rows.len();
+        if index == 0 {
+            rows.shuffle(rng);
+        }
+        *drawn += 1;
+        rows[index].clone()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &T> {
+        self.files.iter().flat_map(|(rows, _)| rows)
+    }
+}
