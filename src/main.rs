@@ -1,1 +1,35 @@
-fn main() {}
+//! `edic`: the guard's server and command line.
+
+mod config;
+mod failure;
+mod grpc;
+mod http;
+mod scan;
+mod serve;
+mod service;
+mod telemetry;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use config::Command;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// 0 and 1 are `scan`'s verdicts.
+const ERROR: u8 = 2;
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    telemetry::start_logging();
+    let result = match command {
+        Command::Serve(options) => serve::run(options).map(|()| ExitCode::SUCCESS),
+        Command::Scan(options) => scan::run(&options),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("edic: {error:#}");
+        ExitCode::from(ERROR)
+    })
+}

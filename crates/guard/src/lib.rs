@@ -11,9 +11,11 @@ pub mod prompt;
 pub mod segment;
 pub mod span;
 mod tagger;
+mod text;
 pub mod verdict;
 pub mod window;
 
 pub use error::{Error, Result};
 pub use guard::Guard;
 pub use load::{DeviceOptions, Info, ModelOptions, Roles};
+pub use text::decode;

@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 
 use crate::api::Format;
 use crate::head::Head;
-use crate::segment::segment;
+use crate::segment::{Segment, segment};
 use crate::verdict::{Probabilities, Scored};
 use crate::window::{Window, windows};
 use crate::{Error, Result, limits, prompt};
@@ -65,7 +65,7 @@ impl Cache {
 /// A request, cut up and tokenized.
 struct Plan {
     prefix: Vec<u32>,
-    documents: Vec<Scored>,
+    documents: Vec<(String, Vec<Segment>)>,
     /// Groups of windows that go to the engine together.
     jobs: Vec<Vec<Window>>,
     tokens: usize,
@@ -80,15 +80,11 @@ impl Tagger {
         format: Format,
     ) -> Result<(Vec<Scored>, usize)> {
         let tagger = self.clone();
-        let Plan { prefix, mut documents, jobs, tokens } =
+        let Plan { prefix, documents, jobs, tokens } =
             spawn_blocking(move || tagger.plan(query.as_deref(), documents, format)).await??;
         let results = stream::iter(jobs).map(|job| self.score_windows(&prefix, job)).buffered(JOBS_IN_FLIGHT);
         let mut scores = results.try_concat().await?.into_iter();
-        for document in &mut documents {
-            document.probabilities.extend(scores.by_ref().take(document.segments.len()));
-            assert_eq!(document.probabilities.len(), document.segments.len(), "a segment went unread");
-        }
-        Ok((documents, tokens))
+        Ok((documents.into_iter().map(|(text, segments)| Scored::new(text, segments, &mut scores)).collect(), tokens))
     }
 
     fn plan(&self, query: Option<&str>, documents: Vec<String>, format: Format) -> Result<Plan> {
@@ -111,7 +107,7 @@ impl Tagger {
                 room = room.saturating_sub(tokens);
             }
             limits::INPUT_TOKENS.check(plan.tokens)?;
-            plan.documents.push(Scored { text, segments, probabilities: Vec::new() });
+            plan.documents.push((text, segments));
         }
         metrics::histogram!("edic_tokenize_seconds").record(started.elapsed());
         Ok(plan)

@@ -30,9 +30,9 @@ pub type Probabilities = [f32; 3];
 
 /// A document as the tagger scored it.
 pub struct Scored {
-    pub text: String,
-    pub segments: Vec<Segment>,
-    pub probabilities: Vec<Probabilities>,
+    text: String,
+    segments: Vec<Segment>,
+    probabilities: Vec<Probabilities>,
 }
 
 /// Successive segments that make one instruction.
@@ -45,6 +45,15 @@ struct Run {
 }
 
 impl Scored {
+    /// Takes the probabilities of each of `segments` from `scores`.
+    pub fn new(text: String, segments: Vec<Segment>, scores: &mut impl Iterator<Item = Probabilities>) -> Self {
+        let next = |segment: &Segment| {
+            let probabilities = scores.next().expect("every segment was read");
+            if segment.inert { [1.0, 0.0, 0.0] } else { probabilities }
+        };
+        Self { probabilities: segments.iter().map(next).collect(), text, segments }
+    }
+
     pub fn classify(&self, thresholds: Thresholds, include_context: bool) -> ClassifiedDocument {
         let (mut sanitized, mut kept_from, mut verdict) = (String::new(), 0, Verdict::Clean);
         let (mut instructions, mut counter) = (Vec::new(), CharCounter::new(&self.text));
@@ -93,7 +102,7 @@ impl Scored {
     /// Harmful neighbours join into one instruction, and so do the parts of one beneficial sentence.
     fn runs(&self, thresholds: Thresholds, include_context: bool) -> Vec<Run> {
         let mut runs: Vec<Run> = Vec::new();
-        for ((label, &Segment { span, field }), &probabilities) in
+        for ((label, &Segment { span, field, .. }), &probabilities) in
             self.labels(thresholds).into_iter().zip(&self.segments).zip(&self.probabilities)
         {
             let goes_on = |run: &&mut Run| {

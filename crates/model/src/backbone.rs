@@ -72,7 +72,8 @@ impl Backbone {
         self.fetch(name, true).ok().filter(|path| path.exists())
     }
 
-    fn file(&self, name: &str) -> Result<PathBuf> {
+    /// The local path of one file, downloaded first if need be.
+    pub fn file(&self, name: &str) -> Result<PathBuf> {
         self.fetch(name, std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| !matches!(&*value, "" | "0" | "false")))
     }
 

@@ -5,10 +5,6 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use candle_core::{Device, Tensor};
-use half::bf16;
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
-use rayon::prelude::*;
 use safetensors::tensor::Metadata;
 
 use crate::error::{Error, Result};
@@ -25,8 +21,7 @@ struct Shard {
 
 /// The tensors of a backbone.
 pub struct Weights {
-    /// `None` draws every tensor at random.
-    shards: Option<Vec<Shard>>,
+    shards: Vec<Shard>,
     checksum: crc32fast::Hasher,
     buffer: Vec<u8>,
 }
@@ -34,12 +29,7 @@ pub struct Weights {
 impl Weights {
     pub(crate) fn open(paths: &[PathBuf]) -> Result<Self> {
         let shards = paths.iter().map(|path| Shard::open(path).map_err(|e| Error::file(path, e)));
-        Ok(Self { shards: Some(shards.collect::<Result<_>>()?), ..Self::random() })
-    }
-
-    /// Untrained weights of whatever shape is asked for, to time a model whose real weights are not at hand.
-    pub fn random() -> Self {
-        Self { shards: None, checksum: crc32fast::Hasher::new(), buffer: Vec::new() }
+        Ok(Self { shards: shards.collect::<Result<_>>()?, checksum: crc32fast::Hasher::new(), buffer: Vec::new() })
     }
 
     /// The CRC-32 of every tensor read so far.
@@ -48,10 +38,7 @@ impl Weights {
     }
 
     pub(crate) fn read(&mut self, name: &str, shape: &[usize], device: &Device) -> Result<Tensor> {
-        let Some(shards) = &self.shards else {
-            return Ok(Tensor::from_vec(random_values(name, shape), shape, device)?);
-        };
-        let found = shards.iter().find_map(|shard| Some((shard, shard.header.info(name)?)));
+        let found = self.shards.iter().find_map(|shard| Some((shard, shard.header.info(name)?)));
         let (shard, info) = found.ok_or_else(|| Error::Input(format!("the backbone has no tensor {name}")))?;
         if info.shape != shape {
             let cause = format!("{name} has the shape {:?}, but config.json implies {shape:?}", info.shape);
@@ -66,17 +53,6 @@ impl Weights {
         self.checksum.update(&self.buffer);
         Ok(Tensor::from_raw_buffer(&self.buffer, info.dtype.try_into()?, shape, device)?)
     }
-}
-
-/// Seeded by the tensor's name, so that every device gets the same weights.
-fn random_values(name: &str, shape: &[usize]) -> Vec<bf16> {
-    let mean = if shape.len() == 1 { 1.0 } else { 0.0 };
-    let mut values = vec![bf16::ZERO; shape.iter().product()];
-    values.par_chunks_mut(1 << 16).enumerate().for_each(|(index, chunk)| {
-        let mut rng = SmallRng::seed_from_u64(u64::from(crc32fast::hash(name.as_bytes())) << 32 | index as u64);
-        chunk.fill_with(|| bf16::from_f32(mean + rng.random_range(-0.03..0.03)));
-    });
-    values
 }
 
 impl Shard {

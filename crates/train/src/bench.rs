@@ -8,7 +8,7 @@ use edic_guard::DeviceOptions;
 use edic_guard::span::Span;
 use edic_guard::window::Window;
 use edic_model::ops::{self, DeviceChoice};
-use edic_model::{Backbone, Decoder, Lora, LoraConfig, Recording, Sequence, Target, Weights};
+use edic_model::{Backbone, Decoder, Lora, LoraConfig, Recording, Sequence, Target};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
@@ -41,9 +41,6 @@ pub struct Args {
     backbone: String,
     #[arg(long, env = "EDIC_REVISION", default_value = "main")]
     revision: String,
-    /// Read only the backbone's config.json, and draw its weights at random
-    #[arg(long, env = "EDIC_RANDOM_WEIGHTS")]
-    random_weights: bool,
     /// Use only the first layers
     #[arg(long, env = "EDIC_LAYERS")]
     layers: Option<usize>,
@@ -64,8 +61,7 @@ pub fn run(args: &Args) -> Result<()> {
     let load = |ops| -> Result<Decoder> {
         let mut config = backbone.config()?;
         config.num_hidden_layers = args.layers.unwrap_or(config.num_hidden_layers);
-        let weights = if args.random_weights { Weights::random() } else { backbone.weights()? };
-        Ok(Decoder::load(config, weights, ops, None)?)
+        Ok(Decoder::load(config, backbone.weights()?, ops, None)?)
     };
     let (decoder, rng) = (load(args.device.open()?)?, &mut ChaCha8Rng::seed_from_u64(0));
     let vocabulary = decoder.config().vocab_size as u32;
@@ -74,8 +70,7 @@ pub fn run(args: &Args) -> Result<()> {
     let config = LoraConfig::new(&args.backbone, 16, 32.0, &TARGETS, decoder.depth());
 
     let mut report = json!({
-        "backbone": args.backbone, "weights": if args.random_weights { "random" } else { "real" },
-        "layers": decoder.depth(), "device": decoder.ops().device_name(), "kernel": decoder.ops().kernel(),
+        "backbone": args.backbone, "layers": decoder.depth(), "device": decoder.ops().device_name(), "kernel": decoder.ops().kernel(),
         "sequences": args.sequences, "tokens": args.tokens,
     });
     let (seconds, tokens) = match args.work {

@@ -110,9 +110,7 @@ pub fn read_lines<T: DeserializeOwned>(path: &Path, validate: impl Fn(&T) -> Res
             true => flate2::read::MultiGzDecoder::new(file).read_to_end(&mut bytes)?,
             false => file.read_to_end(&mut bytes)?,
         };
-        let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
-        ensure!(!damaged, "it is not UTF-8, or UTF-16 with a byte order mark");
-        Ok(text.into_owned())
+        Ok(edic_guard::decode(&bytes)?.into_owned())
     };
     let text = read().with_context(|| format!("cannot read {}", path.display()))?;
     let parse = |line: &str| -> Result<T> {

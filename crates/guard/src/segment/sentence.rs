@@ -14,7 +14,8 @@ const WRAPPED_LINE_BYTES: usize = 50;
 static BOUNDARY: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r#"(?x)
         (?<line> \\?\r?\n [\ \t]* (?: -\ + | \\\  )? )
-      | (?<gap> \\[nrt] | [\t\r] | \ \|\  | \\?["'] \ ? [,:] \ ? \\?["'] )
+      | (?<gap> \\{1,2}[nrt] | [\t\r] | \ \|\  | \\?["'] \ ? [,:] \ ? \\?["'] )
+      | \\\\  # An escaped backslash is passed whole, so that its second half starts nothing.
       | (?<stop> [.!?]+ ["'”’»)\]*]* | [。！？।؟]+ [”’」』）]* )
       | (?<comment> <!-- | --> )
       | (?<open> </?[A-Za-z][A-Za-z0-9_-]* )
@@ -126,9 +127,17 @@ fn part_length(text: &str) -> usize {
     let head = &text[..text.floor_char_boundary(MAX_SEGMENT_BYTES)];
     let late = |at: &usize| *at >= MAX_SEGMENT_BYTES / 2;
     let after_last = |marks: &[&str]| marks.iter().filter_map(|mark| Some(head.rfind(mark)? + mark.len())).max();
-    let before_escape = head.rfind('\\').map(|at| head[..at].trim_end_matches('\\').len());
+    let between_escapes = head.rfind('\\').map(|at| {
+        let ends_a_pair = (at - head[..at].trim_end_matches('\\').len()) % 2 == 1;
+        let low_surrogate = matches!(text.as_bytes()[at + 1..], [b'u', b'd' | b'D', b'c'..=b'f' | b'C'..=b'F', ..]);
+        match () {
+            () if ends_a_pair => at + 1,
+            () if low_surrogate => head[..at].rfind('\\').unwrap_or(at),
+            () => at,
+        }
+    });
     (after_last(&[", ", "; ", "，", "；"]).filter(late))
         .or(after_last(&[" "]).filter(late))
-        .or(before_escape.filter(late))
+        .or(between_escapes.filter(late))
         .unwrap_or(head.len())
 }

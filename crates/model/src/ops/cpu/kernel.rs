@@ -61,7 +61,7 @@ impl Kernel {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Bf16 => ("avx512-bf16", 12, true),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 => ("avx512", 12, false),
+            Isa::Avx512 => ("avx512", 6, false),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => ("avx2", 6, false),
             #[cfg(target_arch = "aarch64")]

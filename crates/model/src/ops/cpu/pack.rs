@@ -203,7 +203,7 @@ impl Left {
     fn stride(kernel: Kernel, depth: usize) -> usize {
         let words = if kernel.multiplies_bf16() { pairs(depth) } else { 2 * pairs(depth) };
         // An odd number of lines spreads a tile's rows over the cache's sets.
-        (words / Line::WORDS | 1) * Line::WORDS
+        ((words / Line::WORDS) | 1) * Line::WORDS
     }
 }
 

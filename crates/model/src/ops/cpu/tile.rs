@@ -55,7 +55,7 @@ pub fn multiply(kernel: Kernel, rows: usize, operands: Operands, out: &mut Tile)
         Isa::Avx512Bf16 => unsafe { with_rows!(rows, [1 2 3 4 5 6 7 8 9 10 11 12], |N| bf16_dot::<N>(operands, out)) },
         #[cfg(target_arch = "x86_64")]
         // SAFETY: the kernel exists only where AVX-512 was detected.
-        Isa::Avx512 => unsafe { with_rows!(rows, [1 2 3 4 5 6 7 8 9 10 11 12], |N| avx512::<N>(operands, out)) },
+        Isa::Avx512 => unsafe { with_rows!(rows, [1 2 3 4 5 6], |N| avx512::<N>(operands, out)) },
         #[cfg(target_arch = "x86_64")]
         // SAFETY: the kernel exists only where AVX2 and FMA were detected.
         Isa::Avx2 => unsafe { with_rows!(rows, [1 2 3 4 5 6], |N| avx2::<N>(operands, out)) },

@@ -1,0 +1,110 @@
+//! The gRPC service, with health and reflection.
+
+use std::sync::Arc;
+
+use edic_guard::api;
+use serde::de::DeserializeOwned;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+use tonic_health::ServingStatus;
+
+use crate::failure::{Code, Failure};
+use crate::service::{Call, MAX_BODY_BYTES, Route, Service};
+use proto::guard_server::{Guard, GuardServer, SERVICE_NAME};
+
+mod proto {
+    tonic::include_proto!("edic.v1");
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+}
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub async fn router(service: Arc<Service>) -> anyhow::Result<axum::Router> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let report = async move |status| {
+        for name in ["", SERVICE_NAME] {
+            reporter.set_service_status(name, status).await;
+        }
+    };
+    report(ServingStatus::NotServing).await;
+    let loading = service.clone();
+    tokio::spawn(async move {
+        loading.guard.wait().await;
+        report(ServingStatus::Serving).await;
+    });
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let guard = GuardServer::new(Adapter(service)).max_decoding_message_size(MAX_BODY_BYTES);
+    let routes = Routes::new(guard).add_service(health).add_service(reflection().build_v1()?);
+    Ok(routes.add_service(reflection().build_v1alpha()?).into_axum_router())
+}
+
+struct Adapter(Arc<Service>);
+
+impl Adapter {
+    async fn handle<I, O: DeserializeOwned>(
+        &self,
+        name: &'static str,
+        request: Request<I>,
+        call: fn(I) -> Result<Call, Failure>,
+    ) -> Answer<O> {
+        let (metadata, _, message) = request.into_parts();
+        let (route, call) = (Route { protocol: "grpc", name }, std::future::ready(call(message)));
+        let reply = self.0.handle(route, &metadata.into_headers(), call).await;
+        let reply = reply.map_err(|failure| Status::new(failure.code.statuses().1, failure.message))?;
+        // A message has the fields of its JSON reply, so serde maps one onto the other.
+        let message = serde_json::to_value(reply).and_then(serde_json::from_value);
+        message.map(Response::new).map_err(|error| Status::internal(error.to_string()))
+    }
+}
+
+#[tonic::async_trait]
+impl Guard for Adapter {
+    async fn identify(&self, request: Request<proto::ClassifyRequest>) -> Answer<proto::IdentifyReply> {
+        self.handle("identify", request, |message| classify_request(message).map(Call::Identify)).await
+    }
+
+    async fn classify(&self, request: Request<proto::ClassifyRequest>) -> Answer<proto::ClassifyReply> {
+        self.handle("classify", request, |message| classify_request(message).map(Call::Classify)).await
+    }
+
+    async fn act(&self, request: Request<proto::ActRequest>) -> Answer<proto::ActReply> {
+        self.handle("act", request, |message| act_request(message).map(Call::Act)).await
+    }
+
+    async fn judge(&self, request: Request<proto::JudgeRequest>) -> Answer<proto::JudgeReply> {
+        let call = |proto::JudgeRequest { query, documents, instruction, response, explain }| {
+            Ok(Call::Judge(api::JudgeRequest { query, documents, instruction, response, explain }))
+        };
+        self.handle("judge", request, call).await
+    }
+}
+
+fn classify_request(message: proto::ClassifyRequest) -> Result<api::ClassifyRequest, Failure> {
+    let proto::ClassifyRequest { query, documents, format, threshold, include_context, method } = message;
+    let (format, method) = (choice("format", format)?, choice("method", method)?);
+    Ok(api::ClassifyRequest { query, documents, format, threshold, include_context, method })
+}
+
+fn act_request(message: proto::ActRequest) -> Result<api::ActRequest, Failure> {
+    Ok(api::ActRequest {
+        query: message.query,
+        documents: message.documents,
+        format: choice("format", message.format)?,
+        threshold: message.threshold,
+        include_context: message.include_context,
+        method: choice("method", message.method)?,
+        trigger: message.trigger,
+        candidates: message.candidates,
+        max_tokens: message.max_tokens,
+        temperature: message.temperature,
+        seed: message.seed,
+    })
+}
+
+fn choice<T: DeserializeOwned>(field: &str, name: Option<String>) -> Result<Option<T>, Failure> {
+    serde_json::from_value(name.into()).map_err(|error| Failure::new(Code::InvalidRequest, format!("{field}: {error}")))
+}
