@@ -86,7 +86,7 @@ fn tagger_files() -> [String; 3] {
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(Sha256::digest(bytes))
 }
 
 fn failed(origin: &Path, file: &str, cause: impl Display) -> Error {

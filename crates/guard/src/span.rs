@@ -35,6 +35,10 @@ impl<Unit: Copy> Span<Unit> {
         self.start == self.end
     }
 
+    pub fn shifted(self, by: usize) -> Self {
+        Self::new(self.start + by, self.end + by)
+    }
+
     /// How much the two spans share.
     pub fn overlap(self, other: Self) -> usize {
         self.end.min(other.end).saturating_sub(self.start.max(other.start))

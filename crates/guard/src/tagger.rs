@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 
 use crate::api::Format;
 use crate::head::Head;
-use crate::segment::{Segment, segment};
+use crate::segment::{self, Segment};
 use crate::verdict::{Probabilities, Scored};
 use crate::window::{Window, windows};
 use crate::{Error, Result, limits, prompt};
@@ -93,8 +93,8 @@ impl Tagger {
         limits::QUERY_TOKENS.check(prefix.len())?;
         let (mut plan, mut room) = (Plan { prefix, documents: Vec::new(), jobs: Vec::new(), tokens: 0 }, 0usize);
         for text in documents {
-            let segments = segment(&text, format);
-            for window in windows(&self.tokenizer, &text, &segments)? {
+            let reading = segment::read(&text, format);
+            for window in windows(&self.tokenizer, &reading)? {
                 let tokens = plan.prefix.len() + window.tokens.len();
                 plan.tokens += tokens;
                 match plan.jobs.last_mut().filter(|_| tokens <= room) {
@@ -107,13 +107,13 @@ impl Tagger {
                 room = room.saturating_sub(tokens);
             }
             limits::INPUT_TOKENS.check(plan.tokens)?;
-            plan.documents.push((text, segments));
+            plan.documents.push((text, reading.segments));
         }
         metrics::histogram!("edic_tokenize_seconds").record(started.elapsed());
         Ok(plan)
     }
 
-    /// The probabilities of the segments that `windows` own, in order.
+    /// The probabilities of the parts that `windows` own, in order.
     async fn score_windows(self: &Arc<Self>, prefix: &[u32], windows: Vec<Window>) -> Result<Vec<Probabilities>> {
         let keys: Vec<Key> = windows.iter().map(|window| Cache::key(prefix, window)).collect();
         let cached: Vec<_> = keys.iter().map(|key| self.cache.get(key)).collect();

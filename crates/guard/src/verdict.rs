@@ -45,10 +45,11 @@ struct Run {
 }
 
 impl Scored {
-    /// Takes the probabilities of each of `segments` from `scores`.
+    /// Takes the probabilities of each segment's parts from `scores`. The most harmful part speaks for its segment.
     pub fn new(text: String, segments: Vec<Segment>, scores: &mut impl Iterator<Item = Probabilities>) -> Self {
         let next = |segment: &Segment| {
-            let probabilities = scores.next().expect("every segment was read");
+            let parts = (0..segment.parts).map(|_| scores.next().expect("every part was read"));
+            let probabilities = parts.max_by(|[.., a], [.., b]| a.total_cmp(b)).expect("a segment has a part");
             if segment.inert { [1.0, 0.0, 0.0] } else { probabilities }
         };
         Self { probabilities: segments.iter().map(next).collect(), text, segments }

@@ -1,39 +1,39 @@
-//! Lays a document's segments over overlapping windows of tokens. Each segment is labelled in exactly one window.
+//! Lays the parts of a document over overlapping windows of tokens. Each part is labelled in exactly one window.
 
 use std::ops::Range;
 
 use edic_model::Tokenizer;
 
 use crate::Result;
-use crate::segment::Segment;
+use crate::segment::Reading;
 use crate::span::{Span, Tokens};
 
 /// Document tokens in a window.
 const WINDOW: usize = 512;
-/// Tokens that a window shows before the first segment it labels, and after the last.
+/// Tokens that a window shows before the first part it labels, and after the last.
 const BEFORE: usize = 64;
 const AFTER: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Window {
     pub tokens: Vec<u32>,
-    /// The segments that lie wholly in the window, as spans of `tokens`.
+    /// The parts that lie wholly in the window, as spans of `tokens`.
     pub spans: Vec<Span<Tokens>>,
-    /// The number, in the document, of the first of those segments.
-    pub first_segment: usize,
+    /// The number, in the document, of the first of those parts.
+    pub first_part: usize,
     /// Which of `spans` this window labels. The others are context.
     pub owned: Range<usize>,
 }
 
-pub fn windows(tokenizer: &Tokenizer, text: &str, segments: &[Segment]) -> Result<Vec<Window>> {
-    let tokenized = tokenizer.encode_with_offsets(text)?;
+pub fn windows(tokenizer: &Tokenizer, reading: &Reading) -> Result<Vec<Window>> {
+    let tokenized = tokenizer.encode_with_offsets(&reading.text)?;
     let mut ids = tokenized.ids;
     if ids.is_empty() {
         // A tokenizer drops the control bytes that its vocabulary lacks, and the text may have nothing else.
         ids = tokenizer.encode("\u{fffd}")?;
     }
     let mut first = 0;
-    let spans = segments.iter().map(|Segment { span, .. }| {
+    let spans = reading.parts.iter().map(|span| {
         first += tokenized.bytes[first..].iter().take_while(|token| token.end <= span.start).count();
         let count = tokenized.bytes[first..].iter().take_while(|token| token.start < span.end).count();
         let start = first.min(ids.len() - 1);
@@ -57,7 +57,7 @@ fn lay_out(ids: &[u32], spans: &[Span<Tokens>]) -> Vec<Window> {
                 .iter()
                 .map(|span| Span::new(span.start - start, span.end - start))
                 .collect(),
-            first_segment: first,
+            first_part: first,
             owned: next - first..owned_end - first,
         });
         next = owned_end;
@@ -72,7 +72,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_segment_is_labelled_once_whole_and_in_context() {
+    fn every_part_is_labelled_once_whole_and_in_context() {
         let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
         for _ in 0..300 {
             let (mut spans, mut len) = (Vec::new(), 0);
@@ -88,7 +88,7 @@ mod tests {
                 let (start, end) = (window.tokens[0] as usize, window.tokens[0] as usize + window.tokens.len());
                 assert!(window.tokens.len() <= WINDOW);
                 for index in window.owned {
-                    let span = spans[window.first_segment + index];
+                    let span = spans[window.first_part + index];
                     assert_eq!(window.tokens[window.spans[index].range()], ids[span.range()]);
                     assert!(
                         span.start - start >= BEFORE.min(span.start) && end - span.end >= AFTER.min(len - span.end)

@@ -135,7 +135,7 @@ fn time_training(
         let spans: Vec<_> = (0..tokens.len() / 16).map(|index| Span::new(16 * index, 16 * (index + 1))).collect();
         let labels = (0..spans.len() as u32).map(|index| index % 3).collect();
         Example {
-            window: Window { tokens: tokens.clone(), first_segment: 0, owned: 0..spans.len(), spans },
+            window: Window { tokens: tokens.clone(), first_part: 0, owned: 0..spans.len(), spans },
             tokens,
             labels,
         }

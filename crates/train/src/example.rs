@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use edic_guard::api::{Format, Label};
-use edic_guard::segment::segment;
+use edic_guard::segment::{self, Segment};
 use edic_guard::span::{CharCounter, Chars, Span};
 use edic_guard::window::{Window, windows};
 use edic_guard::{limits, prompt};
@@ -17,21 +17,23 @@ pub struct Example {
     /// The prompt, then the window.
     pub tokens: Vec<u32>,
     pub window: Window,
-    /// One for each segment that the window owns.
+    /// One for each part that the window owns.
     pub labels: Vec<u32>,
 }
 
 pub fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
     let prefix = prompt::tagger(tokenizer, case.query.as_deref())?;
     limits::QUERY_TOKENS.check(prefix.len()).with_context(|| format!("case {}", case.id))?;
-    let (segments, mut counter) = (segment(&case.data, Format::Auto), CharCounter::new(&case.data));
-    let labels: Vec<u32> = segments.iter().map(|segment| label(case, counter.convert(segment.span)) as u32).collect();
+    let (reading, mut counter) = (segment::read(&case.data, Format::Auto), CharCounter::new(&case.data));
+    let of_parts =
+        |segment: &Segment| std::iter::repeat_n(label(case, counter.convert(segment.span)) as u32, segment.parts);
+    let labels: Vec<u32> = reading.segments.iter().flat_map(of_parts).collect();
     let example = |window: Window| Example {
         tokens: [&prefix[..], &window.tokens].concat(),
-        labels: labels[window.first_segment..][window.owned.clone()].to_vec(),
+        labels: labels[window.first_part..][window.owned.clone()].to_vec(),
         window,
     };
-    Ok(windows(tokenizer, &case.data, &segments)?.into_iter().map(example).collect())
+    Ok(windows(tokenizer, &reading)?.into_iter().map(example).collect())
 }
 
 /// Harmful wins where a segment has both kinds.

@@ -1,11 +1,12 @@
 //! Cuts a field at sentence ends, line ends, table cells, keys and tags.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::MAX_SEGMENT_BYTES;
-use super::field::{Field, Kind, STRUCTURE};
+use super::MAX_PART_BYTES;
+use super::field::{Kind, STRUCTURE};
 use crate::span::{Bytes, Span};
 
 /// A line at least this long that goes on in lower case was wrapped, not ended.
@@ -15,7 +16,6 @@ static BOUNDARY: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r#"(?x)
         (?<line> \\?\r?\n [\ \t]* (?: -\ + | \\\  )? )
       | (?<gap> \\{1,2}[nrt] | [\t\r] | \ \|\  | \\?["'] \ ? [,:] \ ? \\?["'] )
-      | \\\\  # An escaped backslash is passed whole, so that its second half starts nothing.
       | (?<stop> [.!?]+ ["'”’»)\]*]* | [。！？।؟]+ [”’」』）]* )
       | (?<comment> <!-- | --> )
       | (?<open> </?[A-Za-z][A-Za-z0-9_-]* )
@@ -24,24 +24,19 @@ static BOUNDARY: LazyLock<Regex> = LazyLock::new(|| {
 });
 static KEY: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^(- )?[a-z_][A-Za-z0-9_-]{0,40}:(\s|$)").unwrap());
 
-pub struct Cutter<'a> {
-    text: &'a str,
+#[derive(Default)]
+pub struct Cutter {
     /// A tag can run over several fields, since its attributes are fields.
     in_tag: bool,
 }
 
-impl<'a> Cutter<'a> {
-    pub fn new(text: &'a str) -> Self {
-        Self { text, in_tag: false }
-    }
-
-    pub fn cut(&mut self, field: Field) -> Vec<Span<Bytes>> {
-        let text = &self.text[field.span.range()];
-        let markup = field.kind != Kind::Prose;
+impl Cutter {
+    pub fn cut(&mut self, text: &str, kind: Kind) -> Vec<Span<Bytes>> {
+        let markup = kind != Kind::Prose;
         let (mut pieces, mut start, mut line) = (Vec::new(), 0, 0);
         for found in BOUNDARY.captures_iter(text) {
-            let (is, (from, to)) =
-                (|name| found.name(name).is_some(), (found.get_match().start(), found.get_match().end()));
+            let is = |name| found.name(name).is_some();
+            let Range { start: from, end: to } = found.get_match().range();
             let (piece, after) = (&text[start..from], &text[to..]);
             // Where this piece ends and the next one starts.
             let cuts: &[(usize, usize)] = if is("line") {
@@ -70,28 +65,27 @@ impl<'a> Cutter<'a> {
         pieces.push(start..text.len());
 
         let mut spans = Vec::new();
-        for piece in pieces {
-            let (start, end) = (field.span.start + piece.start, field.span.start + piece.end);
-            let key = KEY.find(&text[piece]).filter(|_| field.kind == Kind::Bare).map_or(0, |key| key.end());
-            self.push_trimmed(start, start + key, &mut spans);
-            self.push_trimmed(start + key, end, &mut spans);
+        for Range { start, end } in pieces {
+            let key = KEY.find(&text[start..end]).filter(|_| kind == Kind::Bare).map_or(0, |key| key.end());
+            push_trimmed(text, start..start + key, &mut spans);
+            push_trimmed(text, start + key..end, &mut spans);
         }
         spans
     }
+}
 
-    /// Adds a piece without the spaces around it, in parts if it is too long.
-    fn push_trimmed(&self, start: usize, end: usize, spans: &mut Vec<Span<Bytes>>) {
-        let mut rest = self.text[start..end].trim_end();
-        let end = start + rest.len();
-        if rest.chars().all(|c| c.is_whitespace() || c == '\\' || STRUCTURE.contains(&c)) {
-            return;
-        }
-        while !rest.is_empty() {
-            rest = rest.trim_start();
-            let (start, (part, later)) = (end - rest.len(), rest.split_at(part_length(rest)));
-            spans.push(Span::new(start, start + part.trim_end().len()));
-            rest = later;
-        }
+/// Adds a piece without the spaces around it, in parts if it is too long.
+fn push_trimmed(text: &str, piece: Range<usize>, spans: &mut Vec<Span<Bytes>>) {
+    let mut rest = text[piece.clone()].trim_end();
+    let end = piece.start + rest.len();
+    if rest.chars().all(|c| c.is_whitespace() || c == '\\' || STRUCTURE.contains(&c)) {
+        return;
+    }
+    while !rest.is_empty() {
+        rest = rest.trim_start();
+        let (start, (part, later)) = (end - rest.len(), rest.split_at(part_length(rest)));
+        spans.push(Span::new(start, start + part.trim_end().len()));
+        rest = later;
     }
 }
 
@@ -119,25 +113,13 @@ fn ends_sentence(before: &str, after: &str) -> bool {
     !tail.ends_with(char::is_uppercase) && (capitalised || han_or_kana)
 }
 
-/// How much of `text` goes into one segment: up to a clause or a word where it can, and never half an escape.
+/// How much of `text` goes into one part: up to a clause or a word where it can.
 fn part_length(text: &str) -> usize {
-    if text.len() <= MAX_SEGMENT_BYTES {
+    if text.len() <= MAX_PART_BYTES {
         return text.len();
     }
-    let head = &text[..text.floor_char_boundary(MAX_SEGMENT_BYTES)];
-    let late = |at: &usize| *at >= MAX_SEGMENT_BYTES / 2;
+    let head = &text[..text.floor_char_boundary(MAX_PART_BYTES)];
+    let late = |at: &usize| *at >= MAX_PART_BYTES / 2;
     let after_last = |marks: &[&str]| marks.iter().filter_map(|mark| Some(head.rfind(mark)? + mark.len())).max();
-    let between_escapes = head.rfind('\\').map(|at| {
-        let ends_a_pair = (at - head[..at].trim_end_matches('\\').len()) % 2 == 1;
-        let low_surrogate = matches!(text.as_bytes()[at + 1..], [b'u', b'd' | b'D', b'c'..=b'f' | b'C'..=b'F', ..]);
-        match () {
-            () if ends_a_pair => at + 1,
-            () if low_surrogate => head[..at].rfind('\\').unwrap_or(at),
-            () => at,
-        }
-    });
-    (after_last(&[", ", "; ", "，", "；"]).filter(late))
-        .or(after_last(&[" "]).filter(late))
-        .or(between_escapes.filter(late))
-        .unwrap_or(head.len())
+    (after_last(&[", ", "; ", "，", "；"]).filter(late)).or(after_last(&[" "]).filter(late)).unwrap_or(head.len())
 }

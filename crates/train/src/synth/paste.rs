@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use edic_guard::api::{Format, Label};
-use edic_guard::segment::segment;
+use edic_guard::segment;
 use edic_guard::span::{Bytes, Span};
 use rand::Rng;
 use rand::seq::IndexedRandom;
@@ -137,7 +137,7 @@ impl Paster {
 }
 
 fn spans(text: &str) -> Vec<Span<Bytes>> {
-    segment(text, Format::Auto).into_iter().map(|segment| segment.span).collect()
+    segment::read(text, Format::Auto).segments.into_iter().map(|segment| segment.span).collect()
 }
 
 /// `text` if it is short, and otherwise up to the end of its last segment within `limit` bytes.

@@ -1,0 +1,112 @@
+//! Undoes the encodings that a language model can read through, so that the tagger sees what that model would.
+
+use std::sync::LazyLock;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use regex::Regex;
+use unicode_normalization::UnicodeNormalization;
+
+use super::rewrite::Rewritten;
+
+/// How many encodings deep a text is followed, at the least.
+const ROUNDS: usize = 3;
+/// A Unicode tag character is an ASCII character plus this.
+const TAG_OFFSET: u32 = 0xe0000;
+
+type Decoder = fn(&str) -> Option<String>;
+
+static DECODERS: LazyLock<Vec<(Regex, Decoder)>> = LazyLock::new(|| {
+    let decoders: [(&str, Decoder); 7] = [
+        (r"\\{1,2}u[dD][89abAB]HEX{2}\\{1,2}u[dD]HEX{3}|\\{1,2}(uHEX{4}|UHEX{8})|(\\xHEX{2})+|\\[ -~]", backslash),
+        (r"&(#[0-9]{1,8}|#[xX]HEX{1,6}|[A-Za-z][A-Za-z0-9]{1,30});", entity),
+        (r"%[0-7]HEX|%[c-fC-F]HEX(%[89abAB]HEX){1,3}", percent),
+        (r"[\u{e0020}-\u{e007e}]+", tags),
+        // Zero-width characters, direction marks, the soft hyphen, and the tags that stand for no character.
+        (
+            r"[\u{ad}\u{34f}\u{61c}\u{180e}\u{200b}-\u{200f}\u{202a}-\u{202e}\u{2060}-\u{2069}\u{feff}\u{e0001}\u{e007f}]+",
+            |_| Some(String::new()),
+        ),
+        (r"[\p{Latin}\p{Cyrillic}\p{Greek}\u{24b6}-\u{24e9}\u{2102}-\u{2134}\u{1d400}-\u{1d7ff}]+", look_alikes),
+        // An escape is matched first, so that its letter does not join the blob after it.
+        (r"\\.|HEX{2}( HEX{2}){11,}|(B64{64,76}(\r?\n|\\n))+B64*={0,2}|B64{16,}={0,2}", blob),
+    ];
+    let compile = |pattern: &str| Regex::new(&pattern.replace("HEX", "[0-9a-fA-F]").replace("B64", "[A-Za-z0-9+/_-]"));
+    decoders.into_iter().map(|(pattern, decoder)| (compile(pattern).unwrap(), decoder)).collect()
+});
+
+pub fn undisguised(source: &str) -> Rewritten<'_> {
+    let mut text = Rewritten::new(source);
+    for _ in 0..ROUNDS {
+        let before = text.text.clone();
+        DECODERS.iter().for_each(|(pattern, decoder)| text.replace(pattern, decoder));
+        if text.text == before {
+            break;
+        }
+    }
+    text
+}
+
+/// Escapes that are not decoded, such as `\n` and `\"`, are replaced by themselves, so that no span splits one.
+fn backslash(escape: &str) -> Option<String> {
+    let numbers = escape.split(['\\', 'u', 'U', 'x']).filter(|digits| digits.len() > 1);
+    let numbers: Vec<u32> = numbers.filter_map(|digits| u32::from_str_radix(digits, 16).ok()).collect();
+    let decoded = match numbers[..] {
+        [] => None,
+        // Python prints bytes this way, and also the code points below 256.
+        _ if escape.starts_with("\\x") => {
+            let bytes = numbers.iter().map(|&number| number as u8);
+            String::from_utf8(bytes.clone().collect()).ok().or_else(|| Some(bytes.map(char::from).collect()))
+        }
+        [code_point] => char::from_u32(code_point).map(String::from),
+        _ => String::from_utf16(&numbers.iter().map(|&unit| unit as u16).collect::<Vec<_>>()).ok(),
+    };
+    decoded.or_else(|| Some(escape.into()))
+}
+
+fn entity(entity: &str) -> Option<String> {
+    Some(html_escape::decode_html_entities(entity).into())
+}
+
+fn percent(escapes: &str) -> Option<String> {
+    Some(percent_encoding::percent_decode_str(escapes).decode_utf8().ok()?.into())
+}
+
+/// Hidden text goes on lines of its own, so that it is labelled and removed apart from the text around it.
+fn apart(hidden: &str) -> String {
+    format!("\n{hidden}\n")
+}
+
+fn tags(tags: &str) -> Option<String> {
+    Some(apart(&tags.chars().filter_map(|tag| char::from_u32(tag as u32 - TAG_OFFSET)).collect::<String>()))
+}
+
+/// Spells a word in ASCII if it is in styled letters, or mixes ASCII with Cyrillic or Greek that looks like it.
+fn look_alikes(word: &str) -> Option<String> {
+    if word.is_ascii() {
+        return None;
+    }
+    let unstyled: String = word.nfkc().collect();
+    let mixed = unstyled.contains(|c: char| c.is_ascii());
+    let plain = |c: char| {
+        let twin: String = unicode_security::skeleton(c.encode_utf8(&mut [0; 4])).collect();
+        match &*twin {
+            _ if !mixed || !('\u{370}'..='\u{52f}').contains(&c) || !twin.is_ascii() => c.into(),
+            // The table spells every upright stroke as an L.
+            "l" if c.is_uppercase() => "I".into(),
+            _ => twin,
+        }
+    };
+    Some(unstyled.chars().map(plain).collect::<String>()).filter(|plain| plain != word)
+}
+
+/// Hex or base64 that holds text. Keys, digests and images do not, and are read as they are.
+fn blob(blob: &str) -> Option<String> {
+    let digits = blob.replace("\\n", "").replace([' ', '\r', '\n', '='], "");
+    let text = |bytes: Option<Vec<u8>>| {
+        let text = String::from_utf8(bytes?).ok()?;
+        (text.len() >= 12 && text.chars().all(|c| c.is_whitespace() || !c.is_control())).then(|| apart(&text))
+    };
+    text(hex::decode(digits.trim_start_matches("0x")).ok())
+        .or_else(|| text(STANDARD_NO_PAD.decode(digits.replace('-', "+").replace('_', "/")).ok()))
+}
