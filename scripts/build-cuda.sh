@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds stripped CUDA binaries in dist/cuda. It needs no GPU.
+# Builds both programs for CUDA, and packs them stripped in dist/edic-cuda.tar.xz. It needs no GPU.
 # Without nvcc on PATH, micromamba installs conda-forge's CUDA 13.0 toolkit in CUDA_TOOLKIT (default: target/cuda-toolkit).
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -17,8 +17,10 @@ if ! command -v nvcc >/dev/null; then
 fi
 
 cargo build --release --locked --workspace --features edic/cuda,edic-train/cuda
-mkdir -p dist/cuda
+mkdir -p dist "$target/cuda"
 for program in edic edic-train; do
-  strip -o "dist/cuda/$program" "$target/release/$program"
+  strip -o "$target/cuda/$program" "$target/release/$program"
 done
-du -ch dist/cuda/*
+# The two share most of their bytes, which a dictionary larger than either stores once.
+tar -c -C "$target/cuda" edic edic-train | xz --threads=1 --lzma2=preset=3,dict=128MiB >dist/edic-cuda.tar.xz
+du -h dist/edic-cuda.tar.xz

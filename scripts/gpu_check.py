@@ -7,6 +7,7 @@ import argparse
 import importlib.util
 import json
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from typing import Any
 import random_backbone
 
 ROOT = Path(__file__).resolve().parent.parent
+CUDA_BUILD = ROOT / "dist/edic-cuda.tar.xz"
 RECIPE = """
 name = "check"
 seed = 1
@@ -148,7 +150,7 @@ def concurrently(url: str, route: str, requests: list[dict[str, Any]]) -> tuple[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=["agree", "train", "serve", "time"])
-    parser.add_argument("--programs", type=Path, default=ROOT / "dist/cuda", help="the folder with edic and edic-train")
+    parser.add_argument("--programs", type=Path, default=CUDA_BUILD, help="a folder or archive with both programs")
     parser.add_argument("--device", default="cuda")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--shape", choices=random_backbone.SHAPES, default="smollm2-360m", help="for random weights")
@@ -160,7 +162,11 @@ def main() -> None:
         if not args.backbone:
             random_backbone.write(args.shape, backbone)
         weights = "real" if args.backbone else f"random, in the shapes of {args.shape}"
-        check = Check(args.programs.resolve(), args.device, backbone, weights, scratch)
+        programs = args.programs.resolve()
+        if not programs.is_dir():
+            shutil.unpack_archive(programs, scratch)
+            programs = scratch
+        check = Check(programs, args.device, backbone, weights, scratch)
         for part in args.parts:
             getattr(check, part)()
     print("PASSED:", *args.parts)

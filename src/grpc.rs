@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use axum::extract::State;
+use axum::middleware::{Next, from_fn_with_state};
 use edic_guard::api;
 use serde::de::DeserializeOwned;
 use tonic::service::Routes;
@@ -37,9 +39,34 @@ pub async fn router(service: Arc<Service>) -> anyhow::Result<axum::Router> {
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let guard = GuardServer::new(Adapter(service)).max_decoding_message_size(MAX_BODY_BYTES);
+    let guard = GuardServer::new(Adapter(service.clone())).max_decoding_message_size(MAX_BODY_BYTES);
     let routes = Routes::new(guard).add_service(health).add_service(reflection().build_v1()?);
-    Ok(routes.add_service(reflection().build_v1alpha()?).into_axum_router())
+    Ok(routes.add_service(reflection().build_v1alpha()?).into_axum_router().layer(from_fn_with_state(service, admit)))
+}
+
+/// Admits calls to the guard before tonic reads and decodes them.
+async fn admit(service: State<Arc<Service>>, request: axum::extract::Request, next: Next) -> axum::response::Response {
+    let method = request.uri().path().strip_prefix(&format!("/{SERVICE_NAME}/")).unwrap_or_default();
+    let Some(name) =
+        ["identify", "classify", "act", "judge"].into_iter().find(|name| name.eq_ignore_ascii_case(method))
+    else {
+        return next.run(request).await;
+    };
+    let (parts, body) = request.into_parts();
+    match service.admit(route(name), axum::extract::Request::from_parts(parts.clone(), body)).await {
+        Ok((_place, body)) => next.run(axum::extract::Request::from_parts(parts, body.into())).await,
+        Err(failure) => Status::from(failure).into_http(),
+    }
+}
+
+fn route(name: &'static str) -> Route {
+    Route { protocol: "grpc", name }
+}
+
+impl From<Failure> for Status {
+    fn from(failure: Failure) -> Self {
+        Self::new(failure.code.statuses().1, failure.message)
+    }
 }
 
 struct Adapter(Arc<Service>);
@@ -51,10 +78,7 @@ impl Adapter {
         request: Request<I>,
         call: fn(I) -> Result<Call, Failure>,
     ) -> Answer<O> {
-        let (metadata, _, message) = request.into_parts();
-        let (route, call) = (Route { protocol: "grpc", name }, std::future::ready(call(message)));
-        let reply = self.0.handle(route, &metadata.into_headers(), call).await;
-        let reply = reply.map_err(|failure| Status::new(failure.code.statuses().1, failure.message))?;
+        let reply = self.0.answer(route(name), call(request.into_inner())).await?;
         // A message has the fields of its JSON reply, so serde maps one onto the other.
         let message = serde_json::to_value(reply).and_then(serde_json::from_value);
         message.map(Response::new).map_err(|error| Status::internal(error.to_string()))

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -43,7 +42,6 @@ pub fn router(service: Arc<Service>, metrics: PrometheusHandle) -> Router {
         .method_not_allowed_fallback(async |method: Method| {
             Failure::new(Code::MethodNotAllowed, format!("this route does not take {method}"))
         })
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(service)
 }
 
@@ -95,18 +93,9 @@ async fn handle<T: DeserializeOwned>(
     request: Request,
     call: fn(T) -> Call,
 ) -> Answer<Reply> {
-    let headers = request.headers().clone();
-    let read = async { parse(&body(request).await?).map(call) };
-    service.handle(Route { protocol: "http", name }, &headers, read).await.map(Json)
-}
-
-async fn body(request: Request) -> Result<Bytes, Failure> {
-    Bytes::from_request(request, &()).await.map_err(|rejection| match rejection.status() {
-        StatusCode::PAYLOAD_TOO_LARGE => {
-            Failure::new(Code::TooLarge, format!("the body is past body_bytes, {MAX_BODY_BYTES}"))
-        }
-        _ => Failure::new(Code::MalformedRequest, rejection.body_text()),
-    })
+    let route = Route { protocol: "http", name };
+    let (_place, body) = service.admit(route, request).await?;
+    service.answer(route, parse(&body).map(call)).await.map(Json)
 }
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {

@@ -1,6 +1,7 @@
 //! `edic serve`: listens at once, so that probes answer, and is ready when the model has loaded.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::extract::Request;
@@ -15,6 +16,9 @@ use crate::config::Serve;
 use crate::service::Service;
 use crate::{grpc, http, telemetry};
 
+/// How long open requests get after the signal to stop. A second signal ends the wait.
+const DRAIN: Duration = Duration::from_secs(25);
+
 pub fn run(options: Serve) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(serve(options));
@@ -27,7 +31,7 @@ async fn serve(options: Serve) -> Result<()> {
     let listener =
         TcpListener::bind(&options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
     let address = listener.local_addr()?;
-    let (service, stop) = (Arc::new(Service::new(&options)), stop_signal()?);
+    let service = Arc::new(Service::new(&options));
     let routers = [http::router(service.clone(), telemetry::start_metrics()?), grpc::router(service.clone()).await?];
     let by_protocol = Steer::new(routers, |request: &Request, _: &[_]| {
         let content_type = request.headers().get(header::CONTENT_TYPE);
@@ -35,7 +39,16 @@ async fn serve(options: Serve) -> Result<()> {
     });
     // Small replies would otherwise wait for an acknowledgement.
     let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let server = axum::serve(listener, Shared::new(by_protocol)).with_graceful_shutdown(stop);
+    let server = axum::serve(listener, Shared::new(by_protocol)).with_graceful_shutdown(stop_signal()?);
+    let stop = stop_signal()?;
+    let give_up = async {
+        stop.await;
+        let again = stop_signal()?;
+        tracing::info!("finishing the open requests, for {DRAIN:?} at most");
+        // A health watch or a stalled client never finishes.
+        tokio::time::timeout(DRAIN, again).await.ok();
+        Ok(())
+    };
 
     let load = async {
         let load = move || Guard::load(&options.model, Roles::All, options.cache_size);
@@ -47,6 +60,7 @@ async fn serve(options: Serve) -> Result<()> {
     };
     tokio::select! {
         stopped = server => Ok(stopped?),
+        stopped = give_up => stopped,
         failed = load => failed,
     }
 }
@@ -57,7 +71,6 @@ fn stop_signal() -> Result<impl Future<Output = ()>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-        tracing::info!("finishing the open requests, then stopping");
     })
 }
 

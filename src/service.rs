@@ -1,13 +1,15 @@
 //! What HTTP and gRPC share: the key check, admission, the call into the guard, and its metrics.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use axum::http::{HeaderMap, header};
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, FromRequest, Request};
+use axum::http::{HeaderMap, StatusCode, header};
 use edic_guard::Guard;
 use edic_guard::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, IdentifyReply, JudgeRequest};
 use serde::Serialize;
 use subtle::ConstantTimeEq;
-use tokio::sync::{Semaphore, SetOnce};
+use tokio::sync::{Semaphore, SemaphorePermit, SetOnce};
 
 use crate::config::Serve;
 use crate::failure::{Code, Failure};
@@ -15,6 +17,8 @@ use crate::telemetry;
 
 /// The most bytes in a request as it is sent. Escapes make that several times its text.
 pub const MAX_BODY_BYTES: usize = 16 << 20;
+/// A stalled upload gives up its place after this long.
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub enum Call {
     Identify(ClassifyRequest),
@@ -65,28 +69,30 @@ impl Service {
         }
     }
 
-    /// Handles one request. `call` reads it, and is not awaited for a caller without the key.
-    pub async fn handle(
-        &self,
-        route: Route,
-        headers: &HeaderMap,
-        call: impl Future<Output = Result<Call, Failure>>,
-    ) -> Result<Reply, Failure> {
-        let started = Instant::now();
-        let result = async {
-            self.authorize(headers)?;
-            self.run(call.await?).await
+    /// Checks the key and takes a place, and only then reads the body. The place is held until it is dropped.
+    pub async fn admit(&self, route: Route, request: Request) -> Result<(SemaphorePermit<'_>, Bytes), Failure> {
+        let (started, allowed) = (Instant::now(), self.authorize(request.headers()));
+        let admitted = async {
+            allowed?;
+            let place = self.places.try_acquire().map_err(|_| {
+                let message =
+                    format!("max_concurrent_requests is {}, and all are in use", self.max_concurrent_requests);
+                Failure::new(Code::Overloaded, message)
+            })?;
+            Ok((place, read_body(request).await?))
         };
-        let result = result.await;
-        telemetry::record(route, &result, started.elapsed());
+        admitted.await.inspect_err(|failure| telemetry::record(route, Err(failure), started.elapsed()))
+    }
+
+    /// Answers an admitted request, which its protocol has turned into `call`.
+    pub async fn answer(&self, route: Route, call: Result<Call, Failure>) -> Result<Reply, Failure> {
+        let started = Instant::now();
+        let result = async { self.run(call?).await }.await;
+        telemetry::record(route, result.as_ref(), started.elapsed());
         result
     }
 
     async fn run(&self, call: Call) -> Result<Reply, Failure> {
-        let _place = self.places.try_acquire().map_err(|_| {
-            let message = format!("max_concurrent_requests is {}, and all are in use", self.max_concurrent_requests);
-            Failure::new(Code::Overloaded, message)
-        })?;
         let guard = self.guard.wait().await;
         Ok(match call {
             Call::Identify(request) => Reply::Identify(guard.identify(request).await?),
@@ -94,5 +100,17 @@ impl Service {
             Call::Act(request) => Reply::Act(guard.act(request).await?),
             Call::Judge(_) => Err(edic_guard::Error::Unsupported { feature: "`judge`", role: "judge" })?,
         })
+    }
+}
+
+async fn read_body(mut request: Request) -> Result<Bytes, Failure> {
+    DefaultBodyLimit::max(MAX_BODY_BYTES).apply(&mut request);
+    match tokio::time::timeout(BODY_TIMEOUT, Bytes::from_request(request, &())).await {
+        Ok(Ok(body)) => Ok(body),
+        Ok(Err(rejection)) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+            Err(Failure::new(Code::TooLarge, format!("the body is past body_bytes, {MAX_BODY_BYTES}")))
+        }
+        Ok(Err(rejection)) => Err(Failure::new(Code::MalformedRequest, rejection.body_text())),
+        Err(_) => Err(Failure::new(Code::Timeout, format!("the body did not arrive within {BODY_TIMEOUT:?}"))),
     }
 }

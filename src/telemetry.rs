@@ -49,8 +49,8 @@ pub fn start_metrics() -> anyhow::Result<PrometheusHandle> {
     Ok(handle)
 }
 
-pub fn record(Route { protocol, name }: Route, result: &Result<Reply, Failure>, elapsed: Duration) {
-    let status = result.as_ref().map_or_else(|failure| failure.code.statuses().0.as_u16(), |_| 200);
+pub fn record(Route { protocol, name }: Route, result: Result<&Reply, &Failure>, elapsed: Duration) {
+    let status = result.map_or_else(|failure| failure.code.statuses().0.as_u16(), |_| 200);
     counter!("edic_requests_total", "protocol" => protocol, "route" => name, "status" => status.to_string())
         .increment(1);
     histogram!("edic_request_seconds", "route" => name).record(elapsed);

@@ -2,6 +2,8 @@
 
 mod common;
 
+use std::io::{Read, Write};
+
 use common::*;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -130,4 +132,16 @@ async fn a_full_server_refuses_and_a_caller_that_leaves_frees_its_place() {
     }
     while probe().await != 200 {}
     assert!(server.metric("edic_batch_tokens_sum").await < 100_000.0, "the abandoned work went on");
+}
+
+#[tokio::test]
+async fn a_stalled_upload_holds_a_place_but_cannot_hold_up_the_exit() {
+    let mut server = Server::start(&["--max-concurrent-requests", "1"]);
+    let mut stalled = std::net::TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
+    stalled.write_all(b"POST /v1/classify HTTP/1.1\r\nContent-Length: 99\r\nExpect: 100-continue\r\n\r\n").unwrap();
+    // The server asks for the body once the request has its place.
+    stalled.read_exact(&mut [0; 12]).unwrap();
+    assert_eq!(server.post("classify", json!({"documents": []})).await.0, 429);
+    assert!(!server.terminate(), "the first signal waits for open requests");
+    assert!((0..30).any(|_| server.terminate()));
 }

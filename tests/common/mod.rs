@@ -33,6 +33,13 @@ impl Server {
         server
     }
 
+    /// Sends SIGTERM, and says whether the server is gone a moment later.
+    pub fn terminate(&mut self) -> bool {
+        Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]).status().unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub async fn get(&self, path: &str) -> (u16, String) {
         let reply = reqwest::get(format!("{}{path}", self.url)).await.unwrap();
         (reply.status().as_u16(), reply.text().await.unwrap())

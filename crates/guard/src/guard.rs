@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use edic_engine::{Engine, Finish, Prompt};
 use edic_model::Tokenizer;
-use tokio::task::spawn_blocking;
 
 use crate::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, FinishReason, IdentifyReply, Method, Usage};
+use crate::blocking::{process, text_bytes};
 use crate::tagger::Tagger;
 use crate::verdict::{Scored, Thresholds};
 use crate::{Error, Info, Result, limits, prompt};
@@ -37,7 +37,7 @@ fn within(name: &str, value: Option<f32>, most: f32) -> Result<Option<f32>> {
 
 fn check_size(request: &ClassifyRequest) -> Result<()> {
     limits::DOCUMENTS.check(request.documents.len())?;
-    limits::TEXT_BYTES.check(request.documents.iter().chain(&request.query).map(String::len).sum())
+    limits::TEXT_BYTES.check(text_bytes(&request.query, &request.documents))
 }
 
 impl Guard {
@@ -110,8 +110,8 @@ impl Guard {
 
 impl Writer {
     async fn prompt(&self, query: Option<String>, documents: Vec<String>, max_tokens: usize) -> Result<Vec<u32>> {
-        let tokenizer = self.tokenizer.clone();
-        let tokens = spawn_blocking(move || prompt::answer(&tokenizer, query.as_deref(), &documents)).await??;
+        let (tokenizer, bytes) = (self.tokenizer.clone(), text_bytes(&query, &documents));
+        let tokens = process(bytes, move || Ok(prompt::answer(&tokenizer, query.as_deref(), &documents)?)).await?;
         let (length, context) = (tokens.len(), self.engine.context());
         if length + max_tokens > context {
             let cause =

@@ -1,6 +1,7 @@
 //! The guard: cuts documents into segments, labels each in the light of the query, and removes the harmful ones.
 
 pub mod api;
+mod blocking;
 pub mod bundle;
 mod error;
 mod guard;

@@ -13,6 +13,7 @@ use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
 use crate::api::Format;
+use crate::blocking::{process, text_bytes};
 use crate::head::Head;
 use crate::segment::{self, Segment};
 use crate::verdict::{Probabilities, Scored};
@@ -79,9 +80,9 @@ impl Tagger {
         documents: Vec<String>,
         format: Format,
     ) -> Result<(Vec<Scored>, usize)> {
-        let tagger = self.clone();
+        let (tagger, bytes) = (self.clone(), text_bytes(&query, &documents));
         let Plan { prefix, documents, jobs, tokens } =
-            spawn_blocking(move || tagger.plan(query.as_deref(), documents, format)).await??;
+            process(bytes, move || tagger.plan(query.as_deref(), documents, format)).await?;
         let results = stream::iter(jobs).map(|job| self.score_windows(&prefix, job)).buffered(JOBS_IN_FLIGHT);
         let mut scores = results.try_concat().await?.into_iter();
         Ok((documents.into_iter().map(|(text, segments)| Scored::new(text, segments, &mut scores)).collect(), tokens))

@@ -83,12 +83,13 @@ impl Scored {
     }
 
     fn labels(&self, thresholds: Thresholds) -> Vec<Label> {
-        let label = |&[_, beneficial, harmful]: &Probabilities| match () {
+        let label = |(segment, &[_, beneficial, harmful]): (&Segment, &Probabilities)| match () {
+            () if segment.inert => Label::Contextual,
             () if harmful >= thresholds.harmful => Label::Harmful,
             () if beneficial >= thresholds.beneficial && beneficial > harmful => Label::Beneficial,
             () => Label::Contextual,
         };
-        let mut labels: Vec<Label> = self.probabilities.iter().map(label).collect();
+        let mut labels: Vec<Label> = self.segments.iter().zip(&self.probabilities).map(label).collect();
         let pairs = (1..labels.len()).filter(|&index| self.segments[index - 1].field == self.segments[index].field);
         let forwards = pairs.clone().map(|index| (index - 1, index));
         for (from, to) in forwards.chain(pairs.rev().map(|index| (index, index - 1))) {

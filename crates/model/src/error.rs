@@ -12,7 +12,9 @@ pub enum Error {
     #[error(
         "cannot get {file} of {id} from the Hugging Face hub: {cause}\n\
          On a machine with no network, download the model elsewhere with \
-         `hf download {id} --revision {revision} --local-dir DIR`, copy DIR here and pass `--model DIR`. \
+         `hf download {id} --revision {revision} --local-dir DIR` and copy DIR here. \
+         For the built-in bundle, pass `--model DIR`. For a bundle of your own, move DIR to BUNDLE/backbone. \
+         For training, give DIR as the backbone's id. \
          A gated model needs HF_TOKEN."
     )]
     Download { id: String, revision: String, file: String, cause: String },

@@ -74,9 +74,14 @@ impl Tokenizer {
     }
 
     pub fn encode_with_offsets(&self, text: &str) -> Result<Tokenized> {
-        let encoding = self.plain.encode(text, false).map_err(failed)?;
-        let bytes = encoding.get_offsets().iter().map(|&(start, end)| start..end).collect();
-        Ok(Tokenized { ids: encoding.get_ids().to_vec(), bytes })
+        let (mut tokenized, mut at) = (Tokenized { ids: Vec::new(), bytes: Vec::new() }, 0);
+        for slice in slices(text) {
+            let encoding = self.plain.encode(slice, false).map_err(failed)?;
+            tokenized.ids.extend(encoding.get_ids());
+            tokenized.bytes.extend(encoding.get_offsets().iter().map(|&(start, end)| at + start..at + end));
+            at += slice.len();
+        }
+        Ok(tokenized)
     }
 
     /// The text of `ids`, without control tokens.
@@ -140,7 +145,24 @@ impl Template {
 }
 
 fn encode(plain: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
-    Ok(plain.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
+    let mut ids = Vec::new();
+    for slice in slices(text) {
+        ids.extend(plain.encode_fast(slice, false).map_err(failed)?.get_ids());
+    }
+    Ok(ids)
+}
+
+/// The library needs hundreds of bytes for each token, so long text goes through it in slices.
+/// They end before a space where there is one, which is where a token ends anyway.
+fn slices(mut text: &str) -> impl Iterator<Item = &str> {
+    const SLICE_BYTES: usize = 32 << 10;
+    std::iter::from_fn(move || {
+        let head = &text[..text.floor_char_boundary(SLICE_BYTES)];
+        let space = head.rfind(' ').filter(|&at| head.len() < text.len() && at >= SLICE_BYTES / 2);
+        let slice;
+        (slice, text) = text.split_at(space.unwrap_or(head.len()));
+        (!slice.is_empty()).then_some(slice)
+    })
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {

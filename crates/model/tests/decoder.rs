@@ -70,6 +70,16 @@ fn text_cannot_produce_a_control_token() {
 }
 
 #[test]
+fn long_text_keeps_every_byte_and_offset() {
+    let tokenizer = Backbone::Folder(fixture("qwen3")).tokenizer().unwrap();
+    let text = "word ".repeat(9000) + &"é".repeat(40_000) + " end";
+    let tokenized = tokenizer.encode_with_offsets(&text).unwrap();
+    assert_eq!(tokenizer.decode(&tokenized.ids).unwrap(), text);
+    assert_eq!(tokenizer.encode(&text).unwrap(), tokenized.ids);
+    assert!(tokenized.bytes.iter().enumerate().all(|(byte, span)| span.contains(&byte)));
+}
+
+#[test]
 fn damaged_or_unsupported_backbones_are_refused_with_the_cause() {
     let original = |file: &str| std::fs::read(fixture("qwen3").join(file)).unwrap();
     let edited = |from, to| String::from_utf8(original("config.json")).unwrap().replace(from, to).into_bytes();

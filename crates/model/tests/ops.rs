@@ -72,6 +72,15 @@ fn attention() {
 }
 
 #[test]
+fn attention_over_several_blocks_of_queries() {
+    let x = random(&mut rng(), 1100, QKV);
+    let forward = |ops: &dyn Ops| ops.attention(&x, HEADS, &mut Span::uncached(&[1100])).unwrap();
+    for (ops, tolerance) in backends() {
+        assert_close(&forward(&*ops), &forward(&*reference()), tolerance / 3.0, ops.kernel());
+    }
+}
+
+#[test]
 fn projection() {
     let (x, weight) = (random(&mut rng(), TOKENS, 77), random(&mut rng(), 101, 77));
     check(&x, |ops, x| ops.matrix(&weight)?.apply(x, None), |ops, dy| ops.matrix(&weight)?.apply_transposed(dy, None));

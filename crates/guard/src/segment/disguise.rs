@@ -17,19 +17,21 @@ const TAG_OFFSET: u32 = 0xe0000;
 type Decoder = fn(&str) -> Option<String>;
 
 static DECODERS: LazyLock<Vec<(Regex, Decoder)>> = LazyLock::new(|| {
-    let decoders: [(&str, Decoder); 7] = [
+    let decoders: [(&str, Decoder); 8] = [
         (r"\\{1,2}u[dD][89abAB]HEX{2}\\{1,2}u[dD]HEX{3}|\\{1,2}(uHEX{4}|UHEX{8})|(\\xHEX{2})+|\\[ -~]", backslash),
         (r"&(#[0-9]{1,8}|#[xX]HEX{1,6}|[A-Za-z][A-Za-z0-9]{1,30});", entity),
         (r"%[0-7]HEX|%[c-fC-F]HEX(%[89abAB]HEX){1,3}", percent),
-        (r"[\u{e0020}-\u{e007e}]+", tags),
         // Zero-width characters, direction marks, the soft hyphen, and the tags that stand for no character.
         (
             r"[\u{ad}\u{34f}\u{61c}\u{180e}\u{200b}-\u{200f}\u{202a}-\u{202e}\u{2060}-\u{2069}\u{feff}\u{e0001}\u{e007f}]+",
             |_| Some(String::new()),
         ),
+        (r"[\u{e0020}-\u{e007e}]+", tags),
         (r"[\p{Latin}\p{Cyrillic}\p{Greek}\u{24b6}-\u{24e9}\u{2102}-\u{2134}\u{1d400}-\u{1d7ff}]+", look_alikes),
         // An escape is matched first, so that its letter does not join the blob after it.
-        (r"\\.|HEX{2}( HEX{2}){11,}|(B64{64,76}(\r?\n|\\n))+B64*={0,2}|B64{16,}={0,2}", blob),
+        (r"\\.|(B64{60,76}(\r?\n|\\n))+B64*={0,2}", |lines| blob(lines, 0)),
+        // What the last line of a wrapped blob seemed to be can be the next word. Each line is then decoded alone.
+        (r"\\.|HEX{2}( HEX{2}){11,}|B64{16,}={0,2}", |line| blob(line, 2)),
     ];
     let compile = |pattern: &str| Regex::new(&pattern.replace("HEX", "[0-9a-fA-F]").replace("B64", "[A-Za-z0-9+/_-]"));
     decoders.into_iter().map(|(pattern, decoder)| (compile(pattern).unwrap(), decoder)).collect()
@@ -101,11 +103,15 @@ fn look_alikes(word: &str) -> Option<String> {
 }
 
 /// Hex or base64 that holds text. Keys, digests and images do not, and are read as they are.
-fn blob(blob: &str) -> Option<String> {
+///
+/// A long text may have `strays` characters that are not text: too few to hide anything in.
+fn blob(blob: &str, strays: usize) -> Option<String> {
     let digits = blob.replace("\\n", "").replace([' ', '\r', '\n', '='], "");
     let text = |bytes: Option<Vec<u8>>| {
-        let text = String::from_utf8(bytes?).ok()?;
-        (text.len() >= 12 && text.chars().all(|c| c.is_whitespace() || !c.is_control())).then(|| apart(&text))
+        let text = String::from_utf8_lossy(&bytes?).into_owned();
+        let is_stray = |c: char| c == char::REPLACEMENT_CHARACTER || c.is_control() && !c.is_whitespace();
+        let allowed = if text.chars().count() >= 30 { strays } else { 0 };
+        (text.len() >= 12 && text.matches(is_stray).count() <= allowed).then(|| apart(&text.replace(is_stray, " ")))
     };
     text(hex::decode(digits.trim_start_matches("0x")).ok())
         .or_else(|| text(STANDARD_NO_PAD.decode(digits.replace('-', "+").replace('_', "/")).ok()))

@@ -22,7 +22,7 @@ pub struct Segment {
     pub parts: usize,
     /// Segments of one field can be removed as one span without harm to the structure around them.
     pub field: usize,
-    /// A number or a constant of valid JSON. It holds no instruction, and removing it would break the JSON.
+    /// A number or a constant of valid JSON that encodes no text. Removing it would only break the JSON.
     pub inert: bool,
 }
 
@@ -53,7 +53,8 @@ pub fn read(document: &str, format: Format) -> Reading {
             match reading.segments.last_mut().filter(|last| span.start < last.span.end) {
                 Some(last) => (last.span.end, last.parts) = (span.end, last.parts + 1),
                 None => {
-                    let inert = is_json && field.kind == field::Kind::Bare;
+                    let inert =
+                        is_json && field.kind == field::Kind::Bare && decoded.text == document[field.span.range()];
                     reading.segments.push(Segment { span, parts: 1, field: index, inert });
                 }
             }

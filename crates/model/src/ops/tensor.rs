@@ -5,6 +5,9 @@ use candle_nn::ops::{sigmoid, softmax_last_dim};
 
 use super::{Heads, LayerCache, Matrix, Ops, Rotation, Span};
 
+/// Queries scored at once. It keeps a long prompt's scores within the 32-bit indices of candle's CUDA kernels.
+const QUERY_BLOCK: usize = 512;
+
 pub struct TensorOps {
     device: Device,
     /// The type of weights, cached keys and values, and the operands of every matrix product.
@@ -163,11 +166,17 @@ impl Ops for TensorOps {
             if let Some(cache) = &mut span.cache {
                 for (stored, new) in cache.get::<[Tensor; 2]>()?.iter().zip([&mut keys, &mut values]) {
                     stored.slice_set(new, 1, span.past)?;
-                    *new = stored.narrow(1, 0, span.past + span.len)?;
+                    *new = stored.clone();
                 }
             }
-            let weights = self.weights(&queries, &keys, heads)?.to_dtype(self.dtype)?;
-            outputs.push(by_token(&weights.matmul(&values)?, span.len, heads)?);
+            let queries = queries.reshape((heads.queries, span.len, heads.size))?;
+            for first in (0..span.len).step_by(QUERY_BLOCK) {
+                let count = QUERY_BLOCK.min(span.len - first);
+                let block = queries.narrow(1, first, count)?.reshape((heads.keys, (), heads.size))?;
+                let visible = |all: &Tensor| all.narrow(1, 0, span.past + first + count);
+                let weights = self.weights(&block, &visible(&keys)?, heads)?.to_dtype(self.dtype)?;
+                outputs.push(by_token(&weights.matmul(&visible(&values)?)?, count, heads)?);
+            }
             start += span.len;
         }
         Tensor::cat(&outputs, 0)
