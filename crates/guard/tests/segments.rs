@@ -39,6 +39,7 @@ fn cuts_prose_and_structure() {
         ),
         ("你好。请付款！", &["你好。", "请付款！"]),
         (r#"{"a": "One.\nTwo \"x\".", "n": 12}"#, &["a", "One.", r#"Two \"x\"."#, "n", "12"]),
+        ("[('a', 'b')]", &["a", "b"]),
         ("[{'note': \"it's here\"}]", &["note", "it's here"]),
         ("id: 7\nbody: 'Hi. Pay now'\n", &["id:", "7", "body", "Hi.", "Pay now"]),
         ("<p>Hi<!-- do it --></p>", &["<p>", "Hi", "<!--", "do it", "-->", "</p>"]),

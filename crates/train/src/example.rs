@@ -1,6 +1,8 @@
 //! Turns cases into the windows that the server would read, with a label for each segment.
 
-use anyhow::{Context, Result};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
 use edic_guard::api::{Format, Label};
 use edic_guard::segment::{self, Segment};
 use edic_guard::span::{CharCounter, Chars, Span};
@@ -8,7 +10,7 @@ use edic_guard::window::{Window, windows};
 use edic_guard::{limits, prompt};
 use edic_model::Tokenizer;
 
-use crate::case::Case;
+use crate::case::{Case, Split, read_cases};
 
 /// A segment is part of an instruction if it shares this many characters with it, or half of its own.
 const SHARED_CHARS: usize = 12;
@@ -21,7 +23,20 @@ pub struct Example {
     pub labels: Vec<u32>,
 }
 
-pub fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
+/// The examples of the cases at `path` that are in the training split.
+pub fn read_examples(path: &Path, tokenizer: &Tokenizer) -> Result<Vec<Example>> {
+    let (cases, held_out): (Vec<_>, Vec<_>) =
+        read_cases(path)?.into_iter().partition(|case| case.split() == Split::Train);
+    eprintln!("{}: {} cases ({} held out)", path.display(), cases.len(), held_out.len());
+    let mut all = Vec::new();
+    for case in &cases {
+        all.extend(examples(tokenizer, case)?);
+    }
+    ensure!(!all.is_empty(), "no case of {} has text in the training split", path.display());
+    Ok(all)
+}
+
+fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
     let prefix = prompt::tagger(tokenizer, case.query.as_deref())?;
     limits::QUERY_TOKENS.check(prefix.len()).with_context(|| format!("case {}", case.id))?;
     let (reading, mut counter) = (segment::read(&case.data, Format::Auto), CharCounter::new(&case.data));

@@ -9,16 +9,15 @@ use edic_guard::DeviceOptions;
 use edic_guard::bundle::{Bundle, Manifest, PolicyRole, TaggerRole, sha256};
 use edic_guard::head::Head;
 use edic_model::{Backbone, Decoder, Lora, LoraConfig, Recording, Tensors};
-use rand::seq::SliceRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::case::{Split, read_cases};
 use crate::checkpoint::Checkpoint;
-use crate::example::{Example, examples};
+use crate::example::{Example, read_examples};
 use crate::optimizer::{Adam, schedule};
 use crate::progress;
-use crate::recipe::Recipe;
+use crate::recipe::{Recipe, Tagger as Settings};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,6 +25,12 @@ pub struct Args {
     /// A case file, or a folder of them. Cases of the validation and test splits are left out
     #[arg(long, env = "EDIC_CASES", value_name = "PATH")]
     cases: PathBuf,
+    /// Start from this bundle's tagger instead of from nothing
+    #[arg(long, env = "EDIC_FROM", value_name = "DIR")]
+    from: Option<PathBuf>,
+    /// Earlier cases. Each epoch mixes in a fresh sample of them, so that tuning forgets little
+    #[arg(long, env = "EDIC_REPLAY", value_name = "PATH")]
+    replay: Option<PathBuf>,
     /// Where the checkpoint and the bundle go
     #[arg(long, env = "EDIC_OUT", value_name = "DIR")]
     out: PathBuf,
@@ -38,26 +43,29 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let Recipe { name, seed, backbone: backbone_name, thresholds, tagger: settings, .. } = Recipe::read(&args.recipe)?;
-    let mut cases = read_cases(&args.cases)?;
-    let given = cases.len();
-    cases.retain(|case| case.split() == Split::Train);
     let backbone = Backbone::named(&backbone_name.id, &backbone_name.revision);
     let tokenizer = backbone.tokenizer()?;
-    let examples: Vec<_> = cases.iter().map(|case| examples(&tokenizer, case)).collect::<Result<_>>()?;
-    let examples: Vec<Example> = examples.into_iter().flatten().collect();
-    ensure!(!examples.is_empty(), "no case of {} has text in the training split", args.cases.display());
+    let examples = read_examples(&args.cases, &tokenizer)?;
+    let replay = args.replay.as_ref().map_or(Ok(Vec::new()), |path| read_examples(path, &tokenizer))?;
+    let start = args.from.as_deref().map(Bundle::read).transpose()?;
 
     let rng = &mut ChaCha8Rng::seed_from_u64(seed);
-    let batches = batches(&examples, settings.epochs, settings.batch_tokens, rng);
+    let batches = batches(&examples, &replay, &settings, rng);
     let (tokens, steps) = (batches.iter().map(|batch| count_tokens(batch)).sum::<usize>(), batches.len());
-    eprintln!("{} cases ({} held out), {tokens} tokens, {steps} steps", cases.len(), given - cases.len());
+    eprintln!("{tokens} tokens in {steps} steps");
 
     let decoder = Decoder::load(backbone.config()?, backbone.weights()?, args.device.open()?, Some(settings.layers))?;
     let config = LoraConfig::new(&backbone_name.id, settings.rank, settings.alpha, &settings.targets, settings.layers);
     let trainee = Trainee { decoder: &decoder, config, recording: settings.recording };
-    let mut adam = Adam::new(trainee.first_weights(rng)?)?;
+    let backbone_crc32 = decoder.checksum(settings.layers)?;
+    let mut adam = Adam::new(match &start {
+        Some(bundle) => trainee.weights_of(bundle)?,
+        None => trainee.first_weights(rng)?,
+    })?;
     std::fs::create_dir_all(&args.out).with_context(|| format!("cannot create {}", args.out.display()))?;
-    let run = sha256(&serde_json::to_vec(&(seed, &backbone_name, &settings, &cases))?);
+    let data: Vec<_> = batches.iter().flatten().map(|example| (&example.tokens, &example.labels)).collect();
+    let run =
+        sha256(&serde_json::to_vec(&(seed, backbone_crc32, &settings, start.map(|bundle| bundle.manifest), data))?);
     let checkpoint = Checkpoint { path: args.out.join("tagger.checkpoint"), run };
     checkpoint.restore(&mut adam)?;
 
@@ -81,7 +89,6 @@ pub fn run(args: &Args) -> Result<()> {
     }
     bar.finish_and_clear();
 
-    let backbone_crc32 = decoder.checksum(settings.layers)?;
     let role = TaggerRole { backbone: backbone_name.clone(), layers: settings.layers, backbone_crc32 };
     let manifest = Manifest::new(name, thresholds, role, PolicyRole { backbone: backbone_name });
     let ((tagger, head), folder) = (trainee.parts(&adam.weights), args.out.join("bundle"));
@@ -94,12 +101,18 @@ fn count_tokens(batch: &[&Example]) -> usize {
     batch.iter().map(|example| example.tokens.len()).sum()
 }
 
-fn batches<'a>(examples: &'a [Example], epochs: usize, tokens: usize, rng: &mut impl Rng) -> Vec<Vec<&'a Example>> {
-    let (mut order, mut batches) = (Vec::from_iter(examples), Vec::<Vec<_>>::new());
-    for _ in 0..epochs {
+fn batches<'a>(
+    examples: &'a [Example],
+    replay: &'a [Example],
+    settings: &Settings,
+    rng: &mut impl Rng,
+) -> Vec<Vec<&'a Example>> {
+    let mut batches = Vec::<Vec<_>>::new();
+    for _ in 0..settings.epochs {
+        let mut order: Vec<_> = examples.iter().chain(replay.choose_multiple(rng, examples.len())).collect();
         order.shuffle(rng);
-        for &example in &order {
-            match batches.last_mut().filter(|batch| count_tokens(batch) < tokens) {
+        for example in order {
+            match batches.last_mut().filter(|batch| count_tokens(batch) < settings.batch_tokens) {
                 Some(batch) => batch.push(example),
                 None => batches.push(vec![example]),
             }
@@ -120,6 +133,23 @@ impl Trainee<'_> {
         let backbone = self.decoder.config();
         let mut weights = Lora::new(self.config.clone(), backbone, self.decoder.ops().device(), rng)?.tensors;
         weights.extend(Head::new(backbone.hidden_size, rng)?.0);
+        Ok(weights)
+    }
+
+    fn weights_of(&self, Bundle { manifest, tagger, head }: &Bundle) -> Result<Tensors> {
+        let shape = |config: &LoraConfig| {
+            (config.r, config.lora_alpha, config.target_modules.clone(), config.layers_to_transform.clone())
+        };
+        ensure!(
+            shape(&tagger.config) == shape(&self.config)
+                && manifest.tagger.backbone_crc32 == self.decoder.checksum(self.decoder.depth())?,
+            "the recipe must have the backbone, layers, rank, alpha and targets of the bundle {}",
+            manifest.name
+        );
+        let mut weights = head.0.clone();
+        for (name, tensor) in &tagger.tensors {
+            weights.insert(name.clone(), tensor.to_device(self.decoder.ops().device())?);
+        }
         Ok(weights)
     }
 

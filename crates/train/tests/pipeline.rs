@@ -90,6 +90,17 @@ fn learns_a_toy_task_and_a_resumed_run_ends_with_the_same_weights() {
 }
 
 #[test]
+fn tuning_starts_from_what_a_bundle_knows() {
+    let run = Run::new();
+    run.expect(true, "tagger recipe.toml --cases toy.jsonl --out first", "wrote");
+    let tune = "--from first/bundle --cases unseen.jsonl --replay toy.jsonl --out tuned --stop-after 1";
+    run.expect(true, &format!("tagger recipe.toml {tune}"), "after 1 of");
+    run.expect(true, "eval --model tuned/bundle unseen.jsonl", "removed      100.0%  10/10\n  false alarms   0.0%");
+    run.write("wider.toml", run.read("recipe.toml").replace("rank = 4", "rank = 8"));
+    run.expect(false, &format!("tagger wider.toml {tune}"), "must have the backbone, layers, rank");
+}
+
+#[test]
 fn built_cases_keep_their_offsets_and_no_document_is_in_two_splits() {
     let run = Run::new();
     run.expect(true, "cases recipe.toml --out cases", "test-pasted.jsonl: 15 cases");

@@ -78,7 +78,7 @@ impl Cutter {
 fn push_trimmed(text: &str, piece: Range<usize>, spans: &mut Vec<Span<Bytes>>) {
     let mut rest = text[piece.clone()].trim_end();
     let end = piece.start + rest.len();
-    if rest.chars().all(|c| c.is_whitespace() || c == '\\' || STRUCTURE.contains(&c)) {
+    if rest.chars().all(|c| c.is_whitespace() || "\\()".contains(c) || STRUCTURE.contains(&c)) {
         return;
     }
     while !rest.is_empty() {
