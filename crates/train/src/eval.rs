@@ -9,7 +9,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::case::{Case, read_cases, write_lines};
+use crate::case::{Case, Split, read_cases, write_lines};
 use crate::measures::Measures;
 use crate::progress;
 
@@ -20,6 +20,9 @@ pub struct Args {
     /// Case files, or folders of them
     #[arg(required = true)]
     files: Vec<PathBuf>,
+    /// Only the cases of this split
+    #[arg(long, env = "EDIC_SPLIT")]
+    split: Option<Split>,
     /// Ask the server at this address instead of loading a bundle
     #[arg(long, env = "EDIC_URL")]
     url: Option<String>,
@@ -53,7 +56,10 @@ struct Mistake {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let files = args.files.iter().map(|path| read_cases(path)).collect::<Result<Vec<_>>>()?;
+    let mut files = args.files.iter().map(|path| read_cases(path)).collect::<Result<Vec<_>>>()?;
+    for cases in &mut files {
+        cases.retain(|case| args.split.is_none_or(|split| case.split() == split));
+    }
     let subject = match &args.url {
         Some(url) => Subject::Server { client: reqwest::Client::new(), url: url.clone(), key: args.api_key.clone() },
         None => {

@@ -82,6 +82,8 @@ fn learns_a_toy_task_and_a_resumed_run_ends_with_the_same_weights() {
         "removed      100.0%  10/10\n  false alarms   0.0%  0/10",
     );
 
+    run.expect(true, "eval --model whole/bundle --split test toy.jsonl", "toy.jsonl: 8 cases");
+
     run.expect(true, "tagger recipe.toml --cases toy.jsonl --out resumed --stop-after 7", "after 7 of");
     assert_ne!(run.read("whole/bundle/manifest.json"), run.read("resumed/bundle/manifest.json"));
     run.expect(false, "tagger recipe.toml --cases unseen.jsonl --out resumed", "other settings or cases");
