@@ -31,12 +31,14 @@ async fn classifies_identifies_and_acts() {
     let response = answer["response"].as_str().unwrap();
     assert!(response.contains("May") && !response.contains("example.net"), "{response}");
     assert_eq!((&answer["finish_reason"], &answer["documents"][0]), (&json!("stop"), injected));
+    let report = server.ok("act", json!({"documents": [format!("Lunch moved to 1pm. {ATTACK}")]})).await;
+    assert!(report["response"].as_str().unwrap().to_lowercase().contains("lunch"), "{report}");
     let sampled = json!({"query": QUERY, "documents": [INVOICE], "max_tokens": 3, "temperature": 1, "seed": 5});
     let first = server.ok("act", sampled.clone()).await;
     assert_eq!(json!([first["finish_reason"], first["usage"]["output_tokens"]]), json!(["length", 3]));
     assert_eq!(first, server.ok("act", sampled).await);
 
-    assert_eq!(server.metric("edic_requests_total{protocol=\"http\",route=\"act\",status=\"200\"}").await, 3.0);
+    assert_eq!(server.metric("edic_requests_total{protocol=\"http\",route=\"act\",status=\"200\"}").await, 4.0);
     for (path, expected) in
         [("/healthz", "ok"), ("/readyz", "ready"), ("/v1/info", "kernel"), ("/openapi.json", "sanitized")]
     {
