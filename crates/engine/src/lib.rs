@@ -50,12 +50,14 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn start(decoder: Decoder) -> Self {
+    pub fn start(decoder: Decoder) -> Result<Self> {
+        // A GPU orders work within a thread only, and the engine's thread must find the weights in place.
+        decoder.ops().device().synchronize().map_err(Error::model)?;
         let budget = if decoder.ops().device().is_cpu() { Budget::CPU } else { Budget::GPU };
         let context = decoder.config().max_position_embeddings.min(budget.cached_tokens);
         let (queue, arrivals) = mpsc::channel();
         std::thread::spawn(move || worker::run(&decoder, budget, &arrivals));
-        Self { queue, budget, context }
+        Ok(Self { queue, budget, context })
     }
 
     /// About how many tokens one pass takes. Larger jobs make other callers wait longer.

@@ -27,7 +27,7 @@ async fn generation_in_chunks_agrees_with_whole_passes() {
         let logits = decoder.logits(&hidden).unwrap().get(expected.len() - 1).unwrap();
         expected.push(logits.argmax(0).unwrap().to_scalar().unwrap());
     }
-    let engine = Engine::start(decoder);
+    let engine = Engine::start(decoder).unwrap();
     let completion = engine.generate(prompt(450, 0.0)).await.unwrap();
     assert_eq!((&completion.tokens[..], completion.finish), (&expected[450..], Finish::Length));
     let stopped = engine.generate(Prompt { stop: expected[450], ..prompt(450, 0.0) }).await.unwrap();
@@ -36,7 +36,7 @@ async fn generation_in_chunks_agrees_with_whole_passes() {
 
 #[tokio::test]
 async fn concurrent_work_gives_the_results_of_work_done_alone() {
-    let (engine, lengths) = (&Engine::start(decoder()), [1, 300, 17, 700, 64]);
+    let (engine, lengths) = (&Engine::start(decoder()).unwrap(), [1, 300, 17, 700, 64]);
     let both = async |len| {
         let encoding = Encoding { sequences: vec![tokens(len), tokens(5)], adapter: None, depth: 1 + len as usize % 2 };
         let (hidden, completion) = tokio::join!(engine.encode(encoding), engine.generate(prompt(len, 1.0)));
@@ -50,7 +50,7 @@ async fn concurrent_work_gives_the_results_of_work_done_alone() {
 
 #[tokio::test]
 async fn bad_work_is_an_error_and_the_engine_goes_on() {
-    let engine = Engine::start(decoder());
+    let engine = Engine::start(decoder()).unwrap();
     let encoding = |token| Encoding { sequences: vec![vec![token]], adapter: None, depth: 1 };
     assert!(engine.encode(encoding(5000)).await.unwrap_err().to_string().contains("vocabulary"));
     assert!(engine.generate(prompt(2040, 0.0)).await.unwrap_err().to_string().contains("2048"));

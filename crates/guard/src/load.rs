@@ -98,18 +98,13 @@ impl Guard {
             return Err(Error::Bundle { origin: manifest.name, cause });
         }
         let adapter = Arc::new(decoder.adapter(&lora)?);
-        let start = |decoder: Decoder| -> Result<Engine> {
-            // A GPU orders work within a thread only, and the engine's thread must find the weights in place.
-            ops.device().synchronize()?;
-            Ok(Engine::start(decoder))
-        };
-        let engine = start(decoder)?;
+        let engine = Engine::start(decoder)?;
         let writer = match roles {
             Roles::Tagger => None,
             Roles::All if shared => Some(Writer { engine: engine.clone(), tokenizer: tokenizer.clone() }),
             Roles::All => {
                 let (decoder, tokenizer) = load(&Backbone::named(&policy.id, &policy.revision), None)?;
-                Some(Writer { engine: start(decoder)?, tokenizer })
+                Some(Writer { engine: Engine::start(decoder)?, tokenizer })
             }
         };
 
