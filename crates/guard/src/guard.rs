@@ -5,7 +5,9 @@ use std::sync::Arc;
 use edic_engine::{Engine, Finish, Prompt};
 use edic_model::Tokenizer;
 
-use crate::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, FinishReason, IdentifyReply, Method, Usage};
+use crate::api::{
+    ActReply, ActRequest, ClassifyReply, ClassifyRequest, FinishReason, IdentifyReply, Method, Usage, Verdict,
+};
 use crate::blocking::{process, text_bytes};
 use crate::tagger::Tagger;
 use crate::verdict::{Scored, Thresholds};
@@ -90,11 +92,13 @@ impl Guard {
         let labelling = ClassifyRequest { query: query.clone(), documents, format, threshold, include_context, method };
         check_size(&labelling)?;
         // What cannot fit is refused now, not after the tagger has read it all.
-        writer.prompt(query.clone(), labelling.documents.clone(), max_tokens).await?;
+        let mut tokens = writer.prompt(query.clone(), labelling.documents.clone(), max_tokens).await?;
         let ClassifyReply { documents, model, usage } = self.classify(labelling).await?;
 
-        let cleaned = documents.iter().map(|document| document.sanitized.clone()).collect();
-        let tokens = writer.prompt(query, cleaned, max_tokens).await?;
+        if documents.iter().any(|document| document.verdict != Verdict::Clean) {
+            let cleaned = documents.iter().map(|document| document.sanitized.clone()).collect();
+            tokens = writer.prompt(query, cleaned, max_tokens).await?;
+        }
         let (input_tokens, seed) = (usage.input_tokens + tokens.len(), request.seed.unwrap_or_else(rand::random));
         let stop = writer.tokenizer.end_of_turn();
         let completion = writer.engine.generate(Prompt { tokens, max_tokens, temperature, seed, stop }).await?;
