@@ -46,12 +46,12 @@ pub async fn router(service: Arc<Service>) -> anyhow::Result<axum::Router> {
 
 /// Admits calls to the guard before tonic reads and decodes them.
 async fn admit(service: State<Arc<Service>>, request: axum::extract::Request, next: Next) -> axum::response::Response {
-    let method = request.uri().path().strip_prefix(&format!("/{SERVICE_NAME}/")).unwrap_or_default();
-    let Some(name) =
-        ["identify", "classify", "act", "judge"].into_iter().find(|name| name.eq_ignore_ascii_case(method))
-    else {
+    let Some(method) = request.uri().path().strip_prefix(&format!("/{SERVICE_NAME}/")) else {
         return next.run(request).await;
     };
+    // The list only names the metric: a method that it lacks is admitted like the rest.
+    let known = ["identify", "classify", "act", "judge"].into_iter().find(|name| name.eq_ignore_ascii_case(method));
+    let name = known.unwrap_or("other");
     let (parts, body) = request.into_parts();
     match service.admit(route(name), axum::extract::Request::from_parts(parts.clone(), body)).await {
         Ok((_place, body)) => next.run(axum::extract::Request::from_parts(parts, body.into())).await,
