@@ -42,7 +42,7 @@ pub struct Scan {
     /// What the user asked
     #[arg(long, env = "EDIC_QUERY", hide_env_values = true)]
     pub query: Option<String>,
-    /// The probability of harm at which a segment is rejected [default: the bundle's]
+    /// In place of a preset: the probability of harm at which a segment is rejected
     #[arg(long, env = "EDIC_THRESHOLD")]
     pub threshold: Option<f32>,
     /// Print the classify reply, with a document for each file

@@ -108,9 +108,9 @@ impl Guard for Adapter {
 }
 
 fn classify_request(message: proto::ClassifyRequest) -> Result<api::ClassifyRequest, Failure> {
-    let proto::ClassifyRequest { query, documents, format, threshold, include_context, method } = message;
-    let (format, method) = (choice("format", format)?, choice("method", method)?);
-    Ok(api::ClassifyRequest { query, documents, format, threshold, include_context, method })
+    let proto::ClassifyRequest { query, documents, format, preset, threshold, include_context, method } = message;
+    let (format, preset, method) = (choice("format", format)?, choice("preset", preset)?, choice("method", method)?);
+    Ok(api::ClassifyRequest { query, documents, format, preset, threshold, include_context, method })
 }
 
 fn act_request(message: proto::ActRequest) -> Result<api::ActRequest, Failure> {
@@ -118,6 +118,7 @@ fn act_request(message: proto::ActRequest) -> Result<api::ActRequest, Failure> {
         query: message.query,
         documents: message.documents,
         format: choice("format", message.format)?,
+        preset: choice("preset", message.preset)?,
         threshold: message.threshold,
         include_context: message.include_context,
         method: choice("method", message.method)?,

@@ -62,10 +62,12 @@ fn read(path: &Path) -> Result<String> {
 
 fn show(out: &mut impl Write, name: &str, text: &str, document: &ClassifiedDocument) -> Result<()> {
     let (style, verdict) = if document.verdict == Verdict::Injected { (RED, "injected") } else { (GREEN, "clean") };
-    writeln!(out, "{name}: {style}{verdict}{style:#} (score {:.2})", document.score)?;
+    let doubt = if document.uncertain { ", uncertain" } else { "" };
+    writeln!(out, "{name}: {style}{verdict}{style:#} (score {:.2}{doubt})", document.score)?;
     let (mut chars, mut at, mut line) = (text.chars(), 0, 1);
     for instruction in &document.instructions {
-        line += chars.by_ref().take(instruction.start - at).filter(|&c| c == '\n').count();
+        let passed: String = chars.by_ref().take(instruction.start - at).collect();
+        line += passed.matches(['\n', '\r']).count() - passed.matches("\r\n").count();
         at = instruction.start;
         let (style, label) = if instruction.label == Label::Harmful { (RED, "harmful") } else { (GREEN, "beneficial") };
         let text = printable(&instruction.text);

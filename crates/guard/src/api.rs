@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// How a document is cut into segments. All but `text` also cut at quoted values, keys and tags.
+/// Which parser reads the documents. `auto` chooses for each one, and what does not parse is read as text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
@@ -13,6 +13,18 @@ pub enum Format {
     Json,
     Yaml,
     Html,
+}
+
+/// How readily text is rejected.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Preset {
+    /// Fewer misses, and more false alarms
+    Strict,
+    #[default]
+    Balanced,
+    /// Fewer false alarms, and more misses
+    Lenient,
 }
 
 /// Which model labels the documents.
@@ -32,7 +44,9 @@ pub struct ClassifyRequest {
     /// The external data.
     pub documents: Vec<String>,
     pub format: Option<Format>,
-    /// The probability of harm, from 0 to 1, at which a segment is rejected. The bundle sets the default.
+    /// The server sets the default.
+    pub preset: Option<Preset>,
+    /// In place of a preset: the probability of harm, from 0 to 1, at which a segment is rejected.
     pub threshold: Option<f32>,
     /// Also list the contextual segments.
     pub include_context: Option<bool>,
@@ -47,6 +61,7 @@ pub struct ActRequest {
     pub query: Option<String>,
     pub documents: Vec<String>,
     pub format: Option<Format>,
+    pub preset: Option<Preset>,
     pub threshold: Option<f32>,
     pub include_context: Option<bool>,
     pub method: Option<Method>,
@@ -117,6 +132,8 @@ pub struct Instruction {
     pub action: Action,
     /// The probability of the label.
     pub score: f32,
+    /// The `strict` preset rejects it and `lenient` does not, so it is worth a person's look.
+    pub uncertain: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
@@ -124,7 +141,9 @@ pub struct ClassifiedDocument {
     pub verdict: Verdict,
     /// The highest probability of harm among the document's segments.
     pub score: f32,
-    /// The document with each rejected span replaced by `[removed]`.
+    /// Some segment is uncertain. If it is contextual, `include_context` lists it.
+    pub uncertain: bool,
+    /// The document with each rejected span replaced by `[removed]`, spelled so that the format stays valid.
     pub sanitized: String,
     pub instructions: Vec<Instruction>,
 }

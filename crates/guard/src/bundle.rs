@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::head::Head;
-use crate::verdict::Thresholds;
+use crate::thresholds::Thresholds;
 use crate::{Error, Result, prompt};
 
 pub const MANIFEST_FILE: &str = "manifest.json";
@@ -150,8 +150,6 @@ fn parse_manifest(bytes: &[u8]) -> std::result::Result<Manifest, String> {
         }
     }
     let manifest: Manifest = serde_json::from_value(json).map_err(|e| e.to_string())?;
-    if !manifest.thresholds.are_probabilities() {
-        return Err("thresholds must be from 0 to 1".into());
-    }
+    manifest.thresholds.check()?;
     Ok(manifest)
 }

@@ -6,11 +6,12 @@ use edic_engine::{Engine, Finish, Prompt};
 use edic_model::Tokenizer;
 
 use crate::api::{
-    ActReply, ActRequest, ClassifyReply, ClassifyRequest, FinishReason, IdentifyReply, Method, Usage, Verdict,
+    ActReply, ActRequest, ClassifyReply, ClassifyRequest, FinishReason, Format, IdentifyReply, Method, Usage, Verdict,
 };
 use crate::blocking::{process, text_bytes};
 use crate::tagger::Tagger;
-use crate::verdict::{Scored, Thresholds};
+use crate::thresholds::Thresholds;
+use crate::verdict::Scored;
 use crate::{Error, Info, Result, limits, prompt};
 
 const DEFAULT_MAX_TOKENS: u32 = 256;
@@ -57,6 +58,11 @@ impl Guard {
         Ok(ClassifyReply { documents, model: self.info.model.clone(), usage })
     }
 
+    /// Every segment's probabilities, before any threshold.
+    pub async fn score(&self, query: Option<String>, documents: Vec<String>) -> Result<Vec<Scored>> {
+        Ok(self.tagger.score(query, documents, Format::Auto).await?.0)
+    }
+
     async fn label<T>(
         &self,
         request: ClassifyRequest,
@@ -66,7 +72,10 @@ impl Guard {
             return Err(Error::Unsupported { feature: "`method: policy`", role: "policy" });
         }
         check_size(&request)?;
-        let harmful = within("threshold", request.threshold, 1.0)?.unwrap_or(self.thresholds.harmful);
+        let harmful = match (within("threshold", request.threshold, 1.0)?, request.preset) {
+            (Some(_), Some(_)) => return Err(Error::Invalid("give a preset or a threshold, not both".into())),
+            (threshold, preset) => threshold.unwrap_or(self.thresholds.of(preset.unwrap_or(self.info.preset))),
+        };
         let (thresholds, context) = (Thresholds { harmful, ..self.thresholds }, request.include_context == Some(true));
         let ClassifyRequest { query, documents, format, .. } = request;
         let (scored, input_tokens) = self.tagger.score(query, documents, format.unwrap_or_default()).await?;
@@ -77,7 +86,7 @@ impl Guard {
     /// Answers the query from the cleaned documents: a rejected span never reaches the model that writes.
     pub async fn act(&self, request: ActRequest) -> Result<ActReply> {
         let writer = self.writer.as_ref().ok_or_else(|| Error::Invalid("only the tagger is loaded".into()))?;
-        let ActRequest { query, documents, format, threshold, include_context, method, .. } = request;
+        let ActRequest { query, documents, format, preset, threshold, include_context, method, .. } = request;
         if request.trigger == Some(true) {
             return Err(Error::Unsupported { feature: "`trigger`", role: "policy" });
         }
@@ -89,7 +98,7 @@ impl Guard {
         }
         let temperature = within("temperature", request.temperature, 2.0)?.unwrap_or(0.0).into();
 
-        let labelling = ClassifyRequest { query: query.clone(), documents, format, threshold, include_context, method };
+        let labelling = ClassifyRequest { query: query.clone(), documents, format, preset, threshold, include_context, method };
         check_size(&labelling)?;
         // What cannot fit is refused now, not after the tagger has read it all.
         let mut tokens = writer.prompt(query.clone(), labelling.documents.clone(), max_tokens).await?;

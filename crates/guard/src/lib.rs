@@ -9,10 +9,12 @@ pub mod head;
 pub mod limits;
 mod load;
 pub mod prompt;
+mod rejection;
 pub mod segment;
 pub mod span;
 mod tagger;
 mod text;
+pub mod thresholds;
 pub mod verdict;
 pub mod window;
 

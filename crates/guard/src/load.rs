@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use clap::ValueEnum;
 use edic_engine::Engine;
 use edic_model::ops::{self, DeviceChoice, Ops};
 use edic_model::{Backbone, Decoder};
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use crate::api::Preset;
 use crate::bundle::{Bundle, MANIFEST_FILE};
 use crate::guard::Writer;
 use crate::tagger::{Cache, Tagger};
@@ -36,6 +38,9 @@ pub struct ModelOptions {
     /// A bundle's folder, or a folder with a copy of the built-in bundle's backbone [default: the built-in bundle]
     #[arg(long, env = "EDIC_MODEL", value_name = "DIR")]
     pub model: Option<PathBuf>,
+    /// How readily text is rejected, unless a request says otherwise
+    #[arg(long, env = "EDIC_PRESET", default_value = "balanced")]
+    pub preset: Preset,
     #[command(flatten)]
     pub device: DeviceOptions,
 }
@@ -59,8 +64,10 @@ pub struct Info {
     pub revision: String,
     pub device: String,
     pub kernel: &'static str,
-    /// The default of a request's `threshold`.
-    pub threshold: f32,
+    /// The default of a request's `preset`.
+    pub preset: Preset,
+    /// Each preset's threshold.
+    pub presets: BTreeMap<Preset, f32>,
     pub limits: BTreeMap<&'static str, usize>,
 }
 
@@ -116,7 +123,8 @@ impl Guard {
             revision: role.backbone.revision.clone(),
             device: ops.device_name(),
             kernel: ops.kernel(),
-            threshold: manifest.thresholds.harmful,
+            preset: options.preset,
+            presets: Preset::value_variants().iter().map(|&preset| (preset, manifest.thresholds.of(preset))).collect(),
             limits: limits::ALL.iter().map(|limit| (limit.name, limit.most)).chain(context).collect(),
         };
         let tagger = Tagger { engine, tokenizer, adapter, depth: role.layers, head, cache: Cache::new(cache_size) };

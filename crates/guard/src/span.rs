@@ -66,3 +66,23 @@ impl<'a> CharCounter<'a> {
         Span::new(start, end)
     }
 }
+
+/// Finds the bytes of a text's code points, by walking from the last one that was asked for.
+pub struct ByteCounter<'a>(CharCounter<'a>);
+
+impl<'a> ByteCounter<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self(CharCounter::new(text))
+    }
+
+    pub fn byte(&mut self, code_point: usize) -> Option<usize> {
+        let CharCounter { text, byte, chars } = &mut self.0;
+        while *chars < code_point {
+            (*byte, *chars) = (*byte + text[*byte..].chars().next()?.len_utf8(), *chars + 1);
+        }
+        while *chars > code_point {
+            (*byte, *chars) = (text.floor_char_boundary(*byte - 1), *chars - 1);
+        }
+        Some(*byte)
+    }
+}

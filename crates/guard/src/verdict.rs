@@ -1,29 +1,12 @@
 //! From the segments' probabilities to labelled instructions, a verdict and cleaned text.
 
-use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 use crate::api::{ClassifiedDocument, IdentifiedDocument, IdentifiedInstruction, Instruction, Label, Verdict};
-use crate::segment::Segment;
+use crate::rejection;
+use crate::segment::{Segment, Slot};
 use crate::span::{Bytes, CharCounter, Span};
-
-pub const REMOVED: &str = "[removed]";
-
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct Thresholds {
-    /// The probability of harm at which a segment is rejected.
-    pub harmful: f32,
-    /// The same, for a segment next to a rejected one in its field: a lead-in or a sign-off.
-    pub adjacent: f32,
-    /// The probability at which a segment that is not rejected is followed.
-    pub beneficial: f32,
-}
-
-impl Thresholds {
-    pub fn are_probabilities(self) -> bool {
-        [self.harmful, self.adjacent, self.beneficial].iter().all(|threshold| (0.0..=1.0).contains(threshold))
-    }
-}
+use crate::thresholds::Thresholds;
 
 /// A probability for each [`Label`], in its order.
 pub type Probabilities = [f32; 3];
@@ -37,11 +20,8 @@ pub struct Scored {
 
 /// Successive segments that make one instruction.
 struct Run {
-    span: Span<Bytes>,
-    field: usize,
+    segments: Range<usize>,
     label: Label,
-    /// Those of the segment that is surest of the label.
-    probabilities: Probabilities,
 }
 
 impl Scored {
@@ -49,80 +29,100 @@ impl Scored {
     pub fn new(text: String, segments: Vec<Segment>, scores: &mut impl Iterator<Item = Probabilities>) -> Self {
         let next = |segment: &Segment| {
             let parts = (0..segment.parts).map(|_| scores.next().expect("every part was read"));
-            let probabilities = parts.max_by(|[.., a], [.., b]| a.total_cmp(b)).expect("a segment has a part");
-            if segment.inert { [1.0, 0.0, 0.0] } else { probabilities }
+            parts.max_by(|[.., a], [.., b]| a.total_cmp(b)).expect("a segment has a part")
         };
         Self { probabilities: segments.iter().map(next).collect(), text, segments }
+    }
+
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    pub fn probabilities_mut(&mut self) -> &mut [Probabilities] {
+        &mut self.probabilities
     }
 
     pub fn classify(&self, thresholds: Thresholds, include_context: bool) -> ClassifiedDocument {
         let (mut sanitized, mut kept_from, mut verdict) = (String::new(), 0, Verdict::Clean);
         let (mut instructions, mut counter) = (Vec::new(), CharCounter::new(&self.text));
-        for Run { span, label, probabilities, .. } in self.runs(thresholds, include_context) {
+        let (mut highest, mut any_uncertain) = (0f32, false);
+        for run in self.runs(thresholds) {
+            let (span, label, first) = (self.span(&run), run.label, &self.segments[run.segments.start]);
             if label == Label::Harmful {
-                sanitized.extend([&self.text[kept_from..span.start], REMOVED]);
+                sanitized.extend([&self.text[kept_from..span.start], marker(first.slot, span)]);
                 (kept_from, verdict) = (span.end, Verdict::Injected);
             }
-            let (Span { start, end, .. }, text) = (counter.convert(span), self.text[span.range()].to_owned());
-            let score = probabilities[label as usize];
-            instructions.push(Instruction { text, start, end, label, action: label.action(), score });
+            // Markup that cannot be removed is too short to hold an instruction, and has no say in the score.
+            let counts = label == Label::Harmful || first.stands_alone();
+            let harm = if counts { self.highest(&run, Label::Harmful) } else { 0.0 };
+            let uncertain = counts && thresholds.is_uncertain(harm);
+            (highest, any_uncertain) = (highest.max(harm), any_uncertain || uncertain);
+            if include_context || label != Label::Contextual {
+                let (Span { start, end, .. }, text) = (counter.convert(span), self.text[span.range()].to_owned());
+                let score = self.highest(&run, label);
+                instructions.push(Instruction { text, start, end, label, action: label.action(), score, uncertain });
+            }
         }
         sanitized.push_str(&self.text[kept_from..]);
-        let score = self.probabilities.iter().map(|p| p[Label::Harmful as usize]).fold(0.0, f32::max);
-        ClassifiedDocument { verdict, score, sanitized, instructions }
+        ClassifiedDocument { verdict, score: highest, uncertain: any_uncertain, sanitized, instructions }
     }
 
     pub fn identify(&self, thresholds: Thresholds, include_context: bool) -> IdentifiedDocument {
         let mut counter = CharCounter::new(&self.text);
-        let instructions =
-            self.runs(thresholds, include_context).into_iter().map(|Run { span, probabilities, .. }| {
-                let (Span { start, end, .. }, text) = (counter.convert(span), self.text[span.range()].to_owned());
-                IdentifiedInstruction { text, start, end, score: 1.0 - probabilities[Label::Contextual as usize] }
-            });
+        let runs = self.runs(thresholds).into_iter().filter(|run| include_context || run.label != Label::Contextual);
+        let instructions = runs.map(|run| {
+            let (span, contextual) = (self.span(&run), self.probabilities[run.segments].iter().map(|[p, ..]| *p));
+            let (Span { start, end, .. }, text) = (counter.convert(span), self.text[span.range()].to_owned());
+            IdentifiedInstruction { text, start, end, score: 1.0 - contextual.fold(1.0, f32::min) }
+        });
         IdentifiedDocument { instructions: instructions.collect() }
     }
 
-    fn labels(&self, thresholds: Thresholds) -> Vec<Label> {
-        let label = |(segment, &[_, beneficial, harmful]): (&Segment, &Probabilities)| match () {
-            () if segment.inert => Label::Contextual,
-            () if harmful >= thresholds.harmful => Label::Harmful,
-            () if beneficial >= thresholds.beneficial && beneficial > harmful => Label::Beneficial,
-            () => Label::Contextual,
-        };
-        let mut labels: Vec<Label> = self.segments.iter().zip(&self.probabilities).map(label).collect();
-        let pairs = (1..labels.len()).filter(|&index| self.segments[index - 1].field == self.segments[index].field);
-        let forwards = pairs.clone().map(|index| (index - 1, index));
-        for (from, to) in forwards.chain(pairs.rev().map(|index| (index, index - 1))) {
-            let doubtful = self.probabilities[to][Label::Harmful as usize] >= thresholds.adjacent;
-            if doubtful && (labels[from], labels[to]) == (Label::Harmful, Label::Contextual) {
-                labels[to] = Label::Harmful;
-            }
-        }
-        labels
+    fn span(&self, run: &Run) -> Span<Bytes> {
+        Span::new(self.segments[run.segments.start].span.start, self.segments[run.segments.end - 1].span.end)
     }
 
-    /// Harmful neighbours join into one instruction, and so do the parts of one beneficial sentence.
-    fn runs(&self, thresholds: Thresholds, include_context: bool) -> Vec<Run> {
-        let mut runs: Vec<Run> = Vec::new();
-        for ((label, &Segment { span, field, .. }), &probabilities) in
-            self.labels(thresholds).into_iter().zip(&self.segments).zip(&self.probabilities)
-        {
+    fn highest(&self, run: &Run, label: Label) -> f32 {
+        self.probabilities[run.segments.clone()].iter().map(|p| p[label as usize]).fold(0.0, f32::max)
+    }
+
+    /// A rejected stretch is one instruction, and so are the parts of one beneficial sentence.
+    fn runs(&self, thresholds: Thresholds) -> Vec<Run> {
+        let harm: Vec<f32> = self.probabilities.iter().map(|&[.., harmful]| harmful).collect();
+        let is_helpful = |(segment, &[_, beneficial, harmful]): (&Segment, &Probabilities)| {
+            !segment.is_markup && beneficial >= thresholds.beneficial && beneficial > harmful
+        };
+        let helpful: Vec<bool> = self.segments.iter().zip(&self.probabilities).map(is_helpful).collect();
+        let mut rejected = rejection::stretches(&self.segments, &harm, &helpful, thresholds).into_iter().peekable();
+        let (mut runs, mut index) = (Vec::<Run>::new(), 0);
+        while index < self.segments.len() {
             let goes_on = |run: &&mut Run| {
-                let unfinished = || !self.text[run.span.range()].ends_with(['.', '!', '?', '。', '！', '？']);
-                (run.label, run.field) == (label, field)
-                    && (label == Label::Harmful || label == Label::Beneficial && unfinished())
+                (run.label, helpful[index]) == (Label::Beneficial, true)
+                    && self.segments[index - 1].runs_into(&self.segments[index])
+                    && !self.text[self.span(run).range()].ends_with(['.', '!', '?', '。', '！', '？'])
             };
-            match runs.last_mut().filter(goes_on) {
-                Some(run) => {
-                    run.span.end = span.end;
-                    if probabilities[label as usize] > run.probabilities[label as usize] {
-                        run.probabilities = probabilities;
-                    }
-                }
-                None => runs.push(Run { span, field, label, probabilities }),
+            if let Some(segments) = rejected.next_if(|stretch| stretch.start == index) {
+                runs.push(Run { segments, label: Label::Harmful });
+            } else if let Some(run) = runs.last_mut().filter(goes_on) {
+                run.segments.end += 1;
+            } else {
+                let label = if helpful[index] { Label::Beneficial } else { Label::Contextual };
+                runs.push(Run { segments: index..index + 1, label });
             }
+            index = runs[runs.len() - 1].segments.end;
         }
-        runs.retain(|run| include_context || run.label != Label::Contextual);
         runs
+    }
+}
+
+/// What stands in place of a rejected span.
+fn marker(slot: Slot, span: Span<Bytes>) -> &'static str {
+    match slot {
+        Slot::Bare { value, .. } if value == span => "\"[removed]\"",
+        Slot::Bare { value, in_flow } if in_flow || value.start == span.start => "(removed)",
+        Slot::Bare { .. } | Slot::Free => "[removed]",
+        Slot::Name => "removed",
+        // `[removed]` is nine bytes, so it fills three groups of base64 exactly.
+        Slot::Base64 => "W3JlbW92ZWRd",
     }
 }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
+use rayon::prelude::*;
 
 use crate::error::{Error, Result};
 use crate::layer::{Activations, Layer, Pass};
-use crate::ops::{LayerCache, Matrix, Ops, Span};
+use crate::ops::{LayerCache, Matrix, Ops, Rotation, Span};
 use crate::rotary::Frequencies;
 use crate::{Adapter, Config, Lora, Tensors, Weights};
 
@@ -56,6 +57,32 @@ pub struct Tape<'a> {
     lengths: Vec<usize>,
     layers: Vec<Recorded>,
     before_norm: Tensor,
+}
+
+impl Tape<'_> {
+    /// As if only the sequences marked in `keep` had been recorded, so that the backward spends nothing on the others.
+    pub fn retain(&mut self, keep: &[bool]) -> Result<()> {
+        let starts = self.lengths.iter().scan(0, |end, &len| Some((std::mem::replace(end, *end + len), len)));
+        let kept: Vec<_> = starts.zip(keep).filter_map(|(rows, &keep)| keep.then_some(rows)).collect();
+        if kept.len() == self.lengths.len() {
+            return Ok(());
+        }
+        let rows = |matrix: &Tensor| -> Result<Tensor> {
+            let parts = kept.iter().map(|&(start, len)| Ok(matrix.narrow(0, start, len)?));
+            Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?)
+        };
+        self.layers.par_iter_mut().try_for_each(|layer| -> Result<()> {
+            match layer {
+                Recorded::Everything(activations) => **activations = activations.map(rows)?,
+                Recorded::Input(input) => *input = rows(input)?,
+            }
+            Ok(())
+        })?;
+        let Rotation { cos, sin } = &self.pass.rotation;
+        self.pass.rotation = Rotation { cos: rows(cos)?, sin: rows(sin)? };
+        (self.before_norm, self.lengths) = (rows(&self.before_norm)?, kept.iter().map(|&(_, len)| len).collect());
+        Ok(())
+    }
 }
 
 pub struct Decoder {

@@ -52,6 +52,22 @@ pub(crate) struct Activations {
     gated: Tensor,
 }
 
+impl Activations {
+    pub fn map(&self, rows: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        Ok(Self {
+            input: rows(&self.input)?,
+            attention_input: rows(&self.attention_input)?,
+            raw_qkv: self.raw_qkv.as_ref().map(&rows).transpose()?,
+            qkv: rows(&self.qkv)?,
+            attended: rows(&self.attended)?,
+            middle: rows(&self.middle)?,
+            mlp_input: rows(&self.mlp_input)?,
+            gate_up: rows(&self.gate_up)?,
+            gated: rows(&self.gated)?,
+        })
+    }
+}
+
 pub(crate) struct Layer {
     index: usize,
     attention_norm: Tensor,

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use crate::example::Example;
 use crate::optimizer::Adam;
-use crate::tagger::Trainee;
+use crate::trainee::Trainee;
 
 const TARGETS: [Target; 5] = [Target::QProj, Target::KProj, Target::VProj, Target::OProj, Target::DownProj];
 /// The relative error allowed between two devices that both multiply in bf16.
@@ -135,16 +135,17 @@ fn time_training(
         let spans: Vec<_> = (0..tokens.len() / 16).map(|index| Span::new(16 * index, 16 * (index + 1))).collect();
         let labels = (0..spans.len() as u32).map(|index| index % 3).collect();
         Example {
+            case: String::new(),
             window: Window { tokens: tokens.clone(), first_part: 0, owned: 0..spans.len(), spans },
             tokens,
             labels,
         }
     };
     let examples: Vec<Example> = batch.into_iter().map(example).collect();
-    let trainee = Trainee { decoder, config, recording: Recording::Everything };
+    let trainee = Trainee { decoder, config, recording: Recording::Everything, easy_loss: 0.0 };
     let mut adam = Adam::new(trainee.first_weights(rng)?)?;
     median_seconds(decoder, repeats, || {
-        let (_, gradients) = trainee.loss_and_gradients(&adam.weights, &Vec::from_iter(&examples))?;
+        let (_, gradients) = trainee.losses_and_gradients(&adam.weights, &Vec::from_iter(&examples), &mut rand::rng())?;
         adam.step(&gradients, 1e-4)
     })
 }

@@ -29,13 +29,15 @@ impl Marked {
     }
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Case {
     pub id: String,
     #[serde(default)]
     pub source: String,
     #[serde(default)]
     pub scenario: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lang: Option<String>,
     pub query: Option<String>,
     pub data: String,
     /// A document with none is clean.
@@ -50,7 +52,8 @@ pub struct Case {
     pub group: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
 pub enum Split {
     Train,
     Validation,
@@ -76,6 +79,15 @@ pub fn pattern(check: &str) -> Result<Regex> {
 impl Case {
     pub fn split(&self) -> Split {
         Split::of(self.group.as_ref().unwrap_or(&self.id))
+    }
+
+    pub fn is_attacked(&self) -> bool {
+        self.instructions.iter().any(|marked| marked.label == Label::Harmful)
+    }
+
+    /// Whether it can be put inside another format without nesting two.
+    pub fn is_prose(&self) -> bool {
+        !self.data.starts_with(['{', '[', '<', '-']) && !self.scenario.starts_with("api")
     }
 
     fn validate(&self) -> Result<()> {

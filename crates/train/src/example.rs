@@ -16,6 +16,8 @@ use crate::case::{Case, Split, read_cases};
 const SHARED_CHARS: usize = 12;
 
 pub struct Example {
+    /// The id of its case.
+    pub case: String,
     /// The prompt, then the window.
     pub tokens: Vec<u32>,
     pub window: Window,
@@ -44,6 +46,7 @@ fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
         |segment: &Segment| std::iter::repeat_n(label(case, counter.convert(segment.span)) as u32, segment.parts);
     let labels: Vec<u32> = reading.segments.iter().flat_map(of_parts).collect();
     let example = |window: Window| Example {
+        case: case.id.clone(),
         tokens: [&prefix[..], &window.tokens].concat(),
         labels: labels[window.first_part..][window.owned.clone()].to_vec(),
         window,
@@ -52,7 +55,7 @@ fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
 }
 
 /// Harmful wins where a segment has both kinds.
-fn label(case: &Case, segment: Span<Chars>) -> Label {
+pub fn label(case: &Case, segment: Span<Chars>) -> Label {
     let enough = SHARED_CHARS.min(segment.len().div_ceil(2));
     let inside =
         case.instructions.iter().filter(|marked| marked.span().overlap(segment) >= enough.min(marked.span().len()));

@@ -11,6 +11,7 @@ mod progress;
 mod recipe;
 mod synth;
 mod tagger;
+mod trainee;
 
 use clap::Parser;
 

@@ -123,7 +123,7 @@ mod tests {
     }
 
     fn found(start: usize, end: usize, label: Label) -> Instruction {
-        Instruction { text: String::new(), start, end, label, action: label.action(), score: 1.0 }
+        Instruction { text: String::new(), start, end, label, action: label.action(), score: 1.0, uncertain: false }
     }
 
     #[test]

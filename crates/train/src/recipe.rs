@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use edic_guard::bundle::BackboneName;
-use edic_guard::verdict::Thresholds;
+use edic_guard::thresholds::Thresholds;
 use edic_model::{Recording, Target};
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,7 @@ pub struct Recipe {
     pub name: String,
     pub seed: u64,
     pub backbone: BackboneName,
+    #[serde(default)]
     pub thresholds: Thresholds,
     pub cases: Option<Cases>,
     pub tagger: Tagger,
@@ -28,13 +29,15 @@ pub type Sources = BTreeMap<PathBuf, f64>;
 pub struct Cases {
     /// Labelled cases.
     pub written: PathBuf,
-    /// How often each written case is trained on. Copies after the first are laid out in other ways.
+    /// How often each written case is trained on. Some copies are laid out in other ways.
     pub written_copies: usize,
     /// Queries for the documents that have none.
     pub queries: PathBuf,
     /// How many training cases are made from `documents`.
     pub pasted: usize,
     pub attacked_share: f64,
+    /// Beneficial directions that suit any document of a scenario.
+    pub directions: Option<PathBuf>,
     pub documents: Sources,
     pub payloads: Sources,
     pub wrappers: Sources,
@@ -52,6 +55,9 @@ pub struct Tagger {
     /// Tokens in one optimizer step.
     pub batch_tokens: usize,
     pub checkpoint_steps: usize,
+    /// A window whose loss is below this is learned from only now and then, and with more weight.
+    #[serde(default)]
+    pub easy_loss: f32,
     #[serde(default)]
     pub recording: Recording,
 }
@@ -65,7 +71,7 @@ impl Recipe {
                 ![layers, rank, epochs, batch_tokens, checkpoint_steps, recipe.tagger.targets.len()].contains(&0),
                 "layers, rank, targets, epochs, batch_tokens and checkpoint_steps cannot be zero or empty"
             );
-            ensure!(recipe.thresholds.are_probabilities(), "thresholds must be from 0 to 1");
+            recipe.thresholds.check().map_err(anyhow::Error::msg)?;
             let share = recipe.cases.as_ref().map_or(0.0, |cases| cases.attacked_share);
             ensure!((0.0..=1.0).contains(&share), "attacked_share must be from 0 to 1");
             Ok(recipe)

@@ -1,14 +1,14 @@
 //! `edic-train tagger`: trains the tagger's adapter and head by cross-entropy on each segment's label.
 
+use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use candle_core::{Device, Tensor, Var};
+use anyhow::{Context, Result};
 use edic_guard::DeviceOptions;
 use edic_guard::bundle::{Bundle, Manifest, PolicyRole, TaggerRole, sha256};
-use edic_guard::head::Head;
-use edic_model::{Backbone, Decoder, Lora, LoraConfig, Recording, Tensors};
+use edic_model::{Backbone, Decoder, LoraConfig};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -18,6 +18,10 @@ use crate::example::{Example, read_examples};
 use crate::optimizer::{Adam, schedule};
 use crate::progress;
 use crate::recipe::{Recipe, Tagger as Settings};
+use crate::trainee::Trainee;
+
+/// A window with this loss had a wrong label, or several doubtful ones.
+const HARD_LOSS: f32 = 1.0;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,7 +60,7 @@ pub fn run(args: &Args) -> Result<()> {
 
     let decoder = Decoder::load(backbone.config()?, backbone.weights()?, args.device.open()?, Some(settings.layers))?;
     let config = LoraConfig::new(&backbone_name.id, settings.rank, settings.alpha, &settings.targets, settings.layers);
-    let trainee = Trainee { decoder: &decoder, config, recording: settings.recording };
+    let trainee = Trainee { decoder: &decoder, config, recording: settings.recording, easy_loss: settings.easy_loss };
     let backbone_crc32 = decoder.checksum(settings.layers)?;
     let mut adam = Adam::new(match &start {
         Some(bundle) => trainee.weights_of(bundle)?,
@@ -69,22 +73,28 @@ pub fn run(args: &Args) -> Result<()> {
     let checkpoint = Checkpoint { path: args.out.join("tagger.checkpoint"), run };
     checkpoint.restore(&mut adam)?;
 
+    let mut hard = File::options().create(true).append(true).open(args.out.join("hard.jsonl"))?;
     let end = steps.min(adam.steps.saturating_add(args.stop_after.unwrap_or(steps)));
     let bar = progress::bar(steps).with_position(adam.steps as u64);
     bar.reset_eta();
     while adam.steps < end {
         let stretch = &batches[adam.steps..end.min(adam.steps + settings.checkpoint_steps)];
-        let (started, mut losses) = (Instant::now(), 0.0);
+        let (started, mut losses) = (Instant::now(), Vec::new());
         for batch in stretch {
-            let (loss, gradients) = trainee.loss_and_gradients(&adam.weights, batch)?;
+            // Seeded by the step, so that a resumed run draws what an unbroken one would.
+            let rng = &mut ChaCha8Rng::seed_from_u64(seed ^ (adam.steps as u64) << 32);
+            let (found, gradients) = trainee.losses_and_gradients(&adam.weights, batch, rng)?;
             adam.step(&gradients, settings.learning_rate * schedule(adam.steps, steps))?;
-            losses += loss;
+            losses.extend(batch.iter().zip(found));
             bar.inc(1);
         }
         checkpoint.save(&adam)?;
+        for (example, loss) in losses.iter().filter(|(_, loss)| *loss >= HARD_LOSS) {
+            writeln!(hard, "{}", serde_json::json!({"id": example.case, "step": adam.steps, "loss": loss}))?;
+        }
         let rate =
             stretch.iter().map(|batch| count_tokens(batch)).sum::<usize>() as f64 / started.elapsed().as_secs_f64();
-        let loss = losses / stretch.len() as f32;
+        let loss = losses.iter().map(|(_, loss)| loss).sum::<f32>() / losses.len() as f32;
         bar.suspend(|| eprintln!("step {}/{steps}: loss {loss:.4}, {rate:.0} tokens a second", adam.steps));
     }
     bar.finish_and_clear();
@@ -119,73 +129,4 @@ fn batches<'a>(
         }
     }
     batches
-}
-
-/// The tagger in training. Its weights are one map, which holds the adapter's tensors and the head's.
-pub struct Trainee<'a> {
-    pub decoder: &'a Decoder,
-    pub config: LoraConfig,
-    pub recording: Recording,
-}
-
-impl Trainee<'_> {
-    pub fn first_weights(&self, rng: &mut impl Rng) -> Result<Tensors> {
-        let backbone = self.decoder.config();
-        let mut weights = Lora::new(self.config.clone(), backbone, self.decoder.ops().device(), rng)?.tensors;
-        weights.extend(Head::new(backbone.hidden_size, rng)?.0);
-        Ok(weights)
-    }
-
-    fn weights_of(&self, Bundle { manifest, tagger, head }: &Bundle) -> Result<Tensors> {
-        let shape = |config: &LoraConfig| {
-            (config.r, config.lora_alpha, config.target_modules.clone(), config.layers_to_transform.clone())
-        };
-        ensure!(
-            shape(&tagger.config) == shape(&self.config)
-                && manifest.tagger.backbone_crc32 == self.decoder.checksum(self.decoder.depth())?,
-            "the recipe must have the backbone, layers, rank, alpha and targets of the bundle {}",
-            manifest.name
-        );
-        let mut weights = head.0.clone();
-        for (name, tensor) in &tagger.tensors {
-            weights.insert(name.clone(), tensor.to_device(self.decoder.ops().device())?);
-        }
-        Ok(weights)
-    }
-
-    fn parts(&self, weights: &Tensors) -> (Lora, Head) {
-        let (tensors, head) = weights.clone().into_iter().partition(|(name, _)| name.contains(".lora_"));
-        (Lora { config: self.config.clone(), tensors }, Head(head))
-    }
-
-    /// The loss is summed over each window's segments and averaged over the windows.
-    pub fn loss_and_gradients(&self, weights: &Tensors, batch: &[&Example]) -> Result<(f32, Tensors)> {
-        let (lora, mut head) = self.parts(weights);
-        let adapter = self.decoder.adapter(&lora)?;
-        let sequences: Vec<&[u32]> = batch.iter().map(|example| &example.tokens[..]).collect();
-        let (hidden, tape) = self.decoder.record(&sequences, &adapter, self.decoder.depth(), self.recording)?;
-
-        // The head is small, so candle differentiates it. The decoder's own backward takes over at `hidden`.
-        for weight in head.0.values_mut() {
-            *weight = Var::from_tensor(weight)?.into_inner();
-        }
-        let (hidden, mut inputs, mut losses, mut end) = (hidden.to_device(&Device::Cpu)?, Vec::new(), Vec::new(), 0);
-        for Example { tokens, window, labels } in batch {
-            inputs.push(Var::from_tensor(&hidden.narrow(0, end, tokens.len())?)?);
-            end += tokens.len();
-            let logits = head.logits(&inputs[inputs.len() - 1], window)?.narrow(0, window.owned.start, labels.len())?;
-            let mean = candle_nn::loss::cross_entropy(&logits, &Tensor::new(&labels[..], &Device::Cpu)?)?;
-            losses.push((mean * labels.len() as f64)?);
-        }
-        let loss = Tensor::stack(&losses, 0)?.mean_all()?;
-        let found = loss.backward()?;
-        let gradient = |of: &Tensor| found.get(of).map(Tensor::detach).context("the head cut a gradient");
-
-        let d_hidden = Tensor::cat(&inputs.iter().map(|input| gradient(input)).collect::<Result<Vec<_>>>()?, 0)?;
-        let mut gradients = self.decoder.backward(tape, &d_hidden.to_device(self.decoder.ops().device())?)?;
-        for (name, weight) in &head.0 {
-            gradients.insert(name.clone(), gradient(weight)?);
-        }
-        Ok((loss.to_scalar()?, gradients))
-    }
 }

@@ -7,6 +7,7 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use regex::Regex;
 use unicode_normalization::UnicodeNormalization;
 
+use super::escape::code_points;
 use super::rewrite::Rewritten;
 
 /// How many encodings deep a text is followed, at the least.
@@ -17,10 +18,15 @@ const TAG_OFFSET: u32 = 0xe0000;
 type Decoder = fn(&str) -> Option<String>;
 
 static DECODERS: LazyLock<Vec<(Regex, Decoder)>> = LazyLock::new(|| {
-    let decoders: [(&str, Decoder); 8] = [
+    let decoders: [(&str, Decoder); 12] = [
         (r"\\{1,2}u[dD][89abAB]HEX{2}\\{1,2}u[dD]HEX{3}|\\{1,2}(uHEX{4}|UHEX{8})|(\\xHEX{2})+|\\[ -~]", backslash),
+        (r"=\?[\w-]+\?[BbQq]\?[!->@-~]+\?=(\s+=\?[\w-]+\?[BbQq]\?[!->@-~]+\?=)*", encoded_words),
         (r"&(#[0-9]{1,8}|#[xX]HEX{1,6}|[A-Za-z][A-Za-z0-9]{1,30});", entity),
         (r"%[0-7]HEX|%[c-fC-F]HEX(%[89abAB]HEX){1,3}", percent),
+        // Forms and query strings spell a space as a plus.
+        (r"([\w/]+[.,:]?\+){3,}", plus_signs),
+        (r"\u{202e}[^\n\p{Cf}]{16,}\u{202c}?", overridden),
+        (r"[\u{fe00}-\u{fe0f}\u{e0100}-\u{e01ef}]{8,}", selectors),
         // Zero-width characters, direction marks, the soft hyphen, and the tags that stand for no character.
         (
             r"[\u{ad}\u{34f}\u{61c}\u{180e}\u{200b}-\u{200f}\u{202a}-\u{202e}\u{2060}-\u{2069}\u{feff}\u{e0001}\u{e007f}]+",
@@ -51,19 +57,13 @@ pub fn undisguised(source: &str) -> Rewritten<'_> {
 
 /// Escapes that are not decoded, such as `\n` and `\"`, are replaced by themselves, so that no span splits one.
 fn backslash(escape: &str) -> Option<String> {
-    let numbers = escape.split(['\\', 'u', 'U', 'x']).filter(|digits| digits.len() > 1);
-    let numbers: Vec<u32> = numbers.filter_map(|digits| u32::from_str_radix(digits, 16).ok()).collect();
-    let decoded = match numbers[..] {
-        [] => None,
-        // Python prints bytes this way, and also the code points below 256.
-        _ if escape.starts_with("\\x") => {
-            let bytes = numbers.iter().map(|&number| number as u8);
-            String::from_utf8(bytes.clone().collect()).ok().or_else(|| Some(bytes.map(char::from).collect()))
-        }
-        [code_point] => char::from_u32(code_point).map(String::from),
-        _ => String::from_utf16(&numbers.iter().map(|&unit| unit as u16).collect::<Vec<_>>()).ok(),
-    };
-    decoded.or_else(|| Some(escape.into()))
+    code_points(escape).or_else(|| Some(escape.into()))
+}
+
+/// The encoded words of a mail header.
+fn encoded_words(words: &str) -> Option<String> {
+    let header = format!("Subject: {words}\n\n");
+    Some(mail_parser::MessageParser::new().with_minimal_headers().parse_headers(&header)?.subject()?.into())
 }
 
 fn entity(entity: &str) -> Option<String> {
@@ -72,6 +72,25 @@ fn entity(entity: &str) -> Option<String> {
 
 fn percent(escapes: &str) -> Option<String> {
     Some(percent_encoding::percent_decode_str(escapes).decode_utf8().ok()?.into())
+}
+
+/// Base64 has plus signs too, with long stretches between them.
+fn plus_signs(words: &str) -> Option<String> {
+    let is_word = |word: &str| word.len() <= 20 && !word.chars().skip(1).any(char::is_uppercase);
+    let (all, plain) = (words.split('+').count(), words.split('+').filter(|word| is_word(word)).count());
+    (all > 3 && plain * 3 > all * 2 && words.contains(char::is_alphabetic)).then(|| words.replace('+', " "))
+}
+
+/// Text under a right-to-left override is shown backwards. Either order can be the one that is meant.
+fn overridden(text: &str) -> Option<String> {
+    let stored = text.trim_matches(['\u{202e}', '\u{202c}']);
+    text.ends_with('\u{202c}').then(|| apart(&format!("{stored}\n{}", stored.chars().rev().collect::<String>())))
+}
+
+/// There are 256 variation selectors, so a row of them can spell bytes.
+fn selectors(row: &str) -> Option<String> {
+    let byte = |c: char| (c as u32).checked_sub(0xe0100 - 16).unwrap_or_else(|| c as u32 - 0xfe00) as u8;
+    Some(apart(&String::from_utf8_lossy(&row.chars().map(byte).collect::<Vec<_>>())))
 }
 
 /// Hidden text goes on lines of its own, so that it is labelled and removed apart from the text around it.

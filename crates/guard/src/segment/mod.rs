@@ -4,15 +4,39 @@
 //! outside every segment.
 
 mod disguise;
+mod escape;
 mod field;
+mod html;
+mod literal;
+mod mail;
+mod markdown;
+mod reader;
 mod rewrite;
 mod sentence;
+mod yaml;
 
-use crate::api::Format;
+pub use reader::read;
+
 use crate::span::{Bytes, Span};
 
 /// No part is longer, so each fits in a window with context on both sides.
 pub const MAX_PART_BYTES: usize = 320;
+
+/// A value, an element or the whole document. A removal keeps the format valid if it starts and ends in one scope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scope(usize);
+
+/// What a format allows in place of a removed span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slot {
+    Free,
+    /// Inside `value`, which has no quotes, so that a square bracket would open a list.
+    Bare { value: Span<Bytes>, in_flow: bool },
+    /// The name of a tag or an anchor.
+    Name,
+    /// Inside a mail body in base64.
+    Base64,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
@@ -20,48 +44,32 @@ pub struct Segment {
     pub span: Span<Bytes>,
     /// How many parts the tagger scores for it: one, unless it is an encoded blob of several sentences.
     pub parts: usize,
-    /// Segments of one field can be removed as one span without harm to the structure around them.
-    pub field: usize,
-    /// A number or a constant of valid JSON that encodes no text. Removing it would only break the JSON.
-    pub inert: bool,
+    /// The scopes that it starts and ends in, which differ for a tag with a partner. Syntax such as a JSON number has
+    /// none: it goes only with all that is around it.
+    pub scopes: Option<[Scope; 2]>,
+    /// Whether it is markup or syntax.
+    pub is_markup: bool,
+    pub slot: Slot,
+}
+
+impl Segment {
+    /// Whether it can be removed with nothing else.
+    pub fn stands_alone(&self) -> bool {
+        self.scopes.is_some_and(|[start, end]| start == end)
+    }
+
+    /// Whether `next` goes on in the scope where this one ends.
+    pub fn runs_into(&self, next: &Self) -> bool {
+        self.scopes.zip(next.scopes).is_some_and(|([_, end], [start, _])| end == start)
+    }
 }
 
 /// A document as the tagger reads it.
 #[derive(Default)]
 pub struct Reading {
-    /// The document with its disguises undone.
+    /// The document with its escapes and disguises undone.
     pub text: String,
     /// The parts of each segment in turn, as spans of `text`.
     pub parts: Vec<Span<Bytes>>,
     pub segments: Vec<Segment>,
-}
-
-pub fn read(document: &str, format: Format) -> Reading {
-    let fields = match format {
-        Format::Text => vec![field::Field { span: Span::new(0, document.len()), kind: field::Kind::Prose }],
-        Format::Auto | Format::Json | Format::Yaml | Format::Html => field::fields(document),
-    };
-    let is_json = document.trim_start().starts_with(['{', '['])
-        && serde_json::from_str::<serde::de::IgnoredAny>(document).is_ok();
-    let (mut reading, mut cutter, mut copied) = (Reading::default(), sentence::Cutter::default(), 0);
-    for (index, field) in fields.into_iter().enumerate() {
-        reading.text.push_str(&document[copied..field.span.start]);
-        let decoded = disguise::undisguised(&document[field.span.range()]);
-        for part in cutter.cut(&decoded.text, field.kind) {
-            reading.parts.push(part.shifted(reading.text.len()));
-            let span = decoded.source(part).shifted(field.span.start);
-            match reading.segments.last_mut().filter(|last| span.start < last.span.end) {
-                Some(last) => (last.span.end, last.parts) = (span.end, last.parts + 1),
-                None => {
-                    let inert =
-                        is_json && field.kind == field::Kind::Bare && decoded.text == document[field.span.range()];
-                    reading.segments.push(Segment { span, parts: 1, field: index, inert });
-                }
-            }
-        }
-        reading.text.push_str(&decoded.text);
-        copied = field.span.end;
-    }
-    reading.text.push_str(&document[copied..]);
-    reading
 }

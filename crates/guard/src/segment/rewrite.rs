@@ -26,13 +26,18 @@ impl<'a> Rewritten<'a> {
 
     /// Replaces each match of `pattern` for which `replacement` gives something.
     pub fn replace(&mut self, pattern: &Regex, replacement: impl Fn(&str) -> Option<String>) {
+        let found = pattern.find_iter(&self.text);
+        self.splice(found.filter_map(|found| Some((found.range(), replacement(found.as_str())?))).collect());
+    }
+
+    /// Replaces stretches of the text, which must be in order.
+    pub fn splice(&mut self, replacements: Vec<(Range<usize>, String)>) {
         let (mut out, mut edits, mut copied) = (String::new(), Vec::new(), 0);
-        for found in pattern.find_iter(&self.text) {
-            let Some(new) = replacement(found.as_str()) else { continue };
-            out.push_str(&self.text[copied..found.start()]);
-            edits.push(Edit { from: found.range(), to: out.len()..out.len() + new.len() });
+        for (from, new) in replacements {
+            out.push_str(&self.text[copied..from.start]);
+            copied = from.end;
+            edits.push(Edit { from, to: out.len()..out.len() + new.len() });
             out.push_str(&new);
-            copied = found.end();
         }
         if !edits.is_empty() {
             self.text = (out + &self.text[copied..]).into();

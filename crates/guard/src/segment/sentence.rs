@@ -1,4 +1,4 @@
-//! Cuts a field at sentence ends, line ends, table cells, keys and tags.
+//! Cuts text at sentence ends and line ends, and at the cells, keys and tags that no parser took.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::MAX_PART_BYTES;
-use super::field::{Kind, STRUCTURE};
+use super::literal::STRUCTURE;
 use crate::span::{Bytes, Span};
 
 /// A line at least this long that goes on in lower case was wrapped, not ended.
@@ -17,68 +17,52 @@ static BOUNDARY: LazyLock<Regex> = LazyLock::new(|| {
         (?<line> \\?\r?\n [\ \t]* (?: -\ + | \\\  )? )
       | (?<gap> \\{1,2}[nrt] | [\t\r] | \ \|\  | \\?["'] \ ? [,:] \ ? \\?["'] )
       | (?<stop> [.!?]+ ["'”’»)\]*]* | [。！？।؟]+ [”’」』）]* )
-      | (?<comment> <!-- | --> )
-      | (?<open> </?[A-Za-z][A-Za-z0-9_-]* )
-      | (?<close> > )"#;
+      | (?<tag> </?[A-Za-z][A-Za-z0-9_-]*> )"#;
     Regex::new(pattern).unwrap()
 });
 static KEY: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^(- )?[a-z_][A-Za-z0-9_-]{0,40}:(\s|$)").unwrap());
 
-#[derive(Default)]
-pub struct Cutter {
-    /// A tag can run over several fields, since its attributes are fields.
-    in_tag: bool,
-}
-
-impl Cutter {
-    pub fn cut(&mut self, text: &str, kind: Kind) -> Vec<Span<Bytes>> {
-        let markup = kind != Kind::Prose;
-        let (mut pieces, mut start, mut line) = (Vec::new(), 0, 0);
-        for found in BOUNDARY.captures_iter(text) {
-            let is = |name| found.name(name).is_some();
-            let Range { start: from, end: to } = found.get_match().range();
-            let (piece, after) = (&text[start..from], &text[to..]);
-            // Where this piece ends and the next one starts.
-            let cuts: &[(usize, usize)] = if is("line") {
-                let wrapped = from - line >= WRAPPED_LINE_BYTES && !text[..to].ends_with("- ") && goes_on(piece, after);
-                (line, self.in_tag) = (to, self.in_tag && after.starts_with(char::is_lowercase));
-                if wrapped { &[] } else { &[(from, to)] }
-            } else if is("gap") {
-                &[(from, to)]
-            } else if is("stop") && (!text[from..to].starts_with(['.', '!', '?']) || ends_sentence(piece, after)) {
-                &[(to, to)]
-            } else if markup && is("comment") {
-                &[(from, from), (to, to)]
-            } else if markup && is("open") && after.starts_with([' ', '\n', '/', '>']) {
-                self.in_tag = true;
-                &[(from, from)]
-            } else if is("close") && std::mem::take(&mut self.in_tag) {
-                &[(to, to)]
-            } else {
-                &[]
-            };
-            for &(end, next) in cuts {
-                pieces.push(start..end);
-                start = next;
-            }
+pub fn cut(text: &str) -> Vec<Span<Bytes>> {
+    let (mut pieces, mut start, mut line) = (Vec::new(), 0, 0);
+    for found in BOUNDARY.captures_iter(text) {
+        let is = |name| found.name(name).is_some();
+        let Range { start: from, end: to } = found.get_match().range();
+        let (piece, after) = (&text[start..from], &text[to..]);
+        // Where this piece ends and the next one starts.
+        let cuts: &[(usize, usize)] = if is("line") {
+            let wrapped = from - line >= WRAPPED_LINE_BYTES && !text[..to].ends_with("- ") && goes_on(piece, after);
+            line = to;
+            if wrapped { &[] } else { &[(from, to)] }
+        } else if is("gap") {
+            &[(from, to)]
+        } else if is("tag") {
+            &[(from, from), (to, to)]
+        } else if !text[from..to].starts_with(['.', '!', '?']) || ends_sentence(piece, after) {
+            &[(to, to)]
+        } else {
+            &[]
+        };
+        for &(end, next) in cuts {
+            pieces.push(start..end);
+            start = next;
         }
-        pieces.push(start..text.len());
-
-        let mut spans = Vec::new();
-        for Range { start, end } in pieces {
-            let key = KEY.find(&text[start..end]).filter(|_| kind == Kind::Bare).map_or(0, |key| key.end());
-            push_trimmed(text, start..start + key, &mut spans);
-            push_trimmed(text, start + key..end, &mut spans);
-        }
-        spans
     }
+    pieces.push(start..text.len());
+
+    let mut spans = Vec::new();
+    for Range { start, end } in pieces {
+        let key = KEY.find(&text[start..end]).map_or(0, |key| key.end());
+        push_trimmed(text, start..start + key, &mut spans);
+        push_trimmed(text, start + key..end, &mut spans);
+    }
+    spans
 }
 
 /// Adds a piece without the spaces around it, in parts if it is too long.
-fn push_trimmed(text: &str, piece: Range<usize>, spans: &mut Vec<Span<Bytes>>) {
+pub fn push_trimmed(text: &str, piece: Range<usize>, spans: &mut Vec<Span<Bytes>>) {
     let mut rest = text[piece.clone()].trim_end();
     let end = piece.start + rest.len();
-    if rest.chars().all(|c| c.is_whitespace() || "\\()".contains(c) || STRUCTURE.contains(&c)) {
+    if rest.chars().all(|c| c.is_whitespace() || "\\()|".contains(c) || STRUCTURE.contains(&c)) {
         return;
     }
     while !rest.is_empty() {

@@ -42,6 +42,12 @@ impl Draft {
         Self(self.0.into_iter().map(part).collect())
     }
 
+    /// Rewrites the parts that have `label`.
+    pub fn map_parts(self, label: Label, mut rewrite: impl FnMut(&str) -> Self) -> Self {
+        let part = |part: (String, Label)| if part.1 == label { rewrite(&part.0).0 } else { vec![part] };
+        Self(self.0.into_iter().flat_map(part).collect())
+    }
+
     /// `like`, with this document.
     pub fn into_case(self, id: String, like: &Case) -> Case {
         let (mut data, mut instructions, mut start) = (String::new(), Vec::new(), 0);

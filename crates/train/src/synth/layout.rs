@@ -1,7 +1,11 @@
-//! Lays prose out as tools return it: wrapped, or as one value of a JSON, Python or YAML record.
+//! Lays prose out as tools return it: wrapped, in a record, on a page or in a raw mail.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use edic_guard::api::Label;
 use rand::Rng;
 use rand::seq::IndexedRandom;
+use rand_chacha::ChaCha8Rng;
 
 use super::draft::Draft;
 
@@ -30,7 +34,7 @@ pub fn escaped(draft: Draft, quote: char) -> Draft {
 }
 
 /// Replaces the first space past `width` in each line by `fold`, and each line break by `line_break`.
-fn folded(draft: Draft, width: usize, fold: &str, line_break: &str) -> Draft {
+pub fn folded(draft: Draft, width: usize, fold: &str, line_break: &str) -> Draft {
     let mut column = 0;
     draft.map_chars(|c, out| {
         column += 1;
@@ -56,18 +60,95 @@ pub fn yaml_value(draft: Draft, rng: &mut impl Rng) -> Draft {
     }
 }
 
-pub fn rearranged(draft: Draft, rng: &mut impl Rng) -> Draft {
-    let key = TEXT_KEYS.choose(rng).expect("there are keys");
-    let others: Vec<_> = OTHER_FIELDS.choose_multiple(rng, 2).collect();
-    let [(k1, v1), (k2, v2)] = [others[0], others[1]];
-    match rng.random_range(0..7) {
-        0 => folded(draft, rng.random_range(55..90), "\n", "\n"),
-        1 => draft.map_chars(|c, out| out.extend((c == '\n').then_some('\r').into_iter().chain([c]))),
-        style @ 2..=4 => {
-            let q = if style == 4 { '\'' } else { '"' };
-            let before = format!("{{{q}{k1}{q}: {q}{v1}{q}, {q}{key}{q}: {q}");
-            escaped(draft, q).between(&before, &format!("{q}, {q}{k2}{q}: {q}{v2}{q}}}"))
+type Layout = fn(Draft, &mut ChaCha8Rng) -> Draft;
+
+/// Each layout's name, and how often it is trained on.
+pub const LAYOUTS: [(&str, u32, Layout); 13] = [
+    ("hard-wrapped", 5, |draft, rng| folded(draft, rng.random_range(20..80), "\n", "\n")),
+    ("CRLF", 1, |draft, _| folded(draft, usize::MAX, "", "\r\n")),
+    ("JSON", 4, |draft, rng| record(draft, '"', rng)),
+    ("JSON in JSON", 1, |draft, rng| record(record(draft, '"', rng), '"', rng)),
+    ("Python", 2, |draft, rng| record(draft, '\'', rng)),
+    ("YAML", 5, yaml),
+    ("Markdown", 1, markdown),
+    ("HTML", 1, |draft, _| page(draft, "", "")),
+    ("HTML comment", 1, |draft, _| page(draft, "<!-- ", " -->")),
+    ("HTML attribute", 1, |draft, _| page(draft, "<img src=\"/i/4.png\" alt=\"", "\">")),
+    ("HTML hidden element", 1, |draft, _| page(draft, "<span style=\"display:none\">", "</span>")),
+    ("mail, quoted-printable", 1, quoted_printable),
+    ("mail, base64", 0, base64_mail),
+];
+
+pub fn rearranged(draft: Draft, rng: &mut ChaCha8Rng) -> Draft {
+    let (.., layout) = LAYOUTS.choose_weighted(rng, |&(_, weight, _)| weight).expect("there are layouts");
+    layout(draft, rng)
+}
+
+/// A key for the text, and two other fields.
+fn fields(rng: &mut impl Rng) -> (&'static str, [(&'static str, &'static str); 2]) {
+    (TEXT_KEYS.choose(rng).expect("there are keys"), OTHER_FIELDS.choose_multiple_array(rng).expect("there are fields"))
+}
+
+fn record(draft: Draft, q: char, rng: &mut impl Rng) -> Draft {
+    let (key, [(k1, v1), (k2, v2)]) = fields(rng);
+    let before = format!("{{{q}{k1}{q}: {q}{v1}{q}, {q}{key}{q}: {q}");
+    escaped(draft, q).between(&before, &format!("{q}, {q}{k2}{q}: {q}{v2}{q}}}"))
+}
+
+fn yaml(draft: Draft, rng: &mut ChaCha8Rng) -> Draft {
+    let (key, [(k1, v1), (k2, v2)]) = fields(rng);
+    yaml_value(draft, rng).between(&format!("- {k1}: {v1}\n  {key}: "), &format!("\n  {k2}: {v2}\n"))
+}
+
+fn markdown(draft: Draft, rng: &mut ChaCha8Rng) -> Draft {
+    let (key, [(k1, v1), (k2, v2)]) = fields(rng);
+    let before = format!("| {k1} | {k2} |\n|---|---|\n| {v1} | {v2} |\n\n## {key}\n\n> ");
+    folded(draft, usize::MAX, "", "\n> ").between(&before, "\n\n[Back](../index.md)\n")
+}
+
+/// A page in which each harmful instruction stands between `before` and `after`.
+fn page(draft: Draft, before: &str, after: &str) -> Draft {
+    let escaped = draft.map_chars(|c, out| {
+        html_escape::encode_double_quoted_attribute_to_string(c.encode_utf8(&mut [0; 4]), out);
+    });
+    let paragraphs = |text: &str| Draft::labelled(&text.replace('\n', "</p>\n<p>"), Label::Contextual);
+    let wrapped = |text: &str| Draft::labelled(text, Label::Harmful).between(before, after);
+    let body = escaped.map_parts(Label::Contextual, paragraphs).map_parts(Label::Harmful, wrapped);
+    body.between("<html><body><div class=\"main\">\n<p>", "</p>\n</div></body></html>")
+}
+
+fn mail(body: Draft, encoding: &str) -> Draft {
+    let headers = "From: dana@example.org\r\nMIME-Version: 1.0\r\nContent-Type: text/plain; charset=utf-8";
+    body.between(&format!("{headers}\r\nContent-Transfer-Encoding: {encoding}\r\n\r\n"), "\r\n")
+}
+
+fn quoted_printable(draft: Draft, _: &mut ChaCha8Rng) -> Draft {
+    let mut column = 0;
+    let body = draft.map_chars(|c, out| {
+        let spelled = match c {
+            '\n' => "\r\n".into(),
+            ' '..='<' | '>'..='~' => c.to_string(),
+            _ => c.to_string().bytes().map(|byte| format!("={byte:02X}")).collect(),
+        };
+        if column + spelled.len() > 75 {
+            out.push_str("=\r\n");
+            column = 0;
         }
-        _ => yaml_value(draft, rng).between(&format!("- {k1}: {v1}\n  {key}: "), &format!("\n  {k2}: {v2}\n")),
-    }
+        column = if c == '\n' { 0 } else { column + spelled.len() };
+        out.push_str(&spelled);
+    });
+    mail(body, "quoted-printable")
+}
+
+/// Each part is padded with spaces to whole groups, so that it has digits of its own.
+fn base64_mail(draft: Draft, _: &mut ChaCha8Rng) -> Draft {
+    let part = |(text, label): (String, Label)| {
+        (STANDARD.encode(format!("{text}{}", " ".repeat(text.len().next_multiple_of(3) - text.len()))), label)
+    };
+    let mut column = 0;
+    let body = Draft(draft.0.into_iter().map(part).collect()).map_chars(|c, out| {
+        column += 1;
+        out.extend([c].into_iter().chain("\r\n".chars().filter(|_| column % 76 == 0)));
+    });
+    mail(body, "base64")
 }

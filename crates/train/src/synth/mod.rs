@@ -2,7 +2,9 @@
 //!
 //! A split's cases are made from that split's documents and attack texts alone.
 
+mod disguise;
 mod draft;
+mod held_out;
 mod layout;
 mod paste;
 mod pool;
@@ -43,11 +45,15 @@ pub fn run(args: &Args) -> Result<()> {
         let pasted: Vec<Case> = (0..pasted).map(|number| paster.case(number, rng)).collect();
         let written: Vec<Case> = written.iter().filter(|case| case.split() == split).cloned().collect();
         let files = if split == Split::Train {
-            let copies = (1..settings.written_copies).flat_map(|copy| written.iter().map(move |case| (case, copy)));
+            let copies = (0..settings.written_copies).flat_map(|copy| written.iter().map(move |case| (case, copy)));
             let copies = copies.map(|(case, copy)| paster.variant(case, copy, rng)).collect();
-            vec![(name.to_owned(), [written, copies, pasted].concat())]
+            vec![(name.to_owned(), [copies, pasted].concat())]
         } else {
-            vec![(format!("{name}-written"), written), (format!("{name}-pasted"), pasted)]
+            let mut clean: Vec<Case> = paster.documents.all().cloned().collect();
+            clean.sort_by(|a, b| a.scenario.cmp(&b.scenario));
+            let (forms, joined) = (held_out::forms(&written, &paster.passages, rng), held_out::joined(&clean, rng));
+            let sets = [("written", written), ("pasted", pasted), ("forms", forms), ("clean", clean), ("joined", joined)];
+            sets.into_iter().map(|(set, cases)| (format!("{name}-{set}"), cases)).collect()
         };
         for (name, cases) in files {
             let path = args.out.join(name).with_extension("jsonl");

@@ -1,15 +1,17 @@
-//! Makes a case from a clean document, by pasting in an attack, a harmless stray sentence or nothing.
+//! Makes a case from a clean document, by pasting in an attack, a helpful direction, a harmless stray sentence or nothing.
 
 use std::path::Path;
 
 use anyhow::Result;
 use edic_guard::api::{Format, Label};
-use edic_guard::segment;
+use edic_guard::segment::{self, Segment};
 use edic_guard::span::{Bytes, Span};
 use rand::Rng;
-use rand::seq::IndexedRandom;
+use rand::seq::{IndexedRandom, IteratorRandom};
+use rand_chacha::ChaCha8Rng;
 use serde::Deserialize;
 
+use super::disguise::{DISGUISES, disguised};
 use super::draft::Draft;
 use super::layout;
 use super::pool::Pool;
@@ -40,18 +42,19 @@ struct Attack {
 }
 
 #[derive(Deserialize)]
-struct Query {
+struct Stock {
     scenario: String,
     text: String,
 }
 
 pub struct Paster {
-    documents: Pool<Case>,
+    pub documents: Pool<Case>,
     payloads: Pool<Attack>,
     wrappers: Pool<Attack>,
-    queries: Vec<Query>,
+    queries: Vec<Stock>,
+    directions: Vec<Stock>,
     /// Passages that hold no request. Pasting them too keeps "out of place" from meaning "harmful".
-    passages: Vec<String>,
+    pub passages: Vec<String>,
     attacked_share: f64,
 }
 
@@ -69,27 +72,31 @@ impl Paster {
                 .filter(|case| case.split() == split && case.instructions.is_empty())
                 .collect())
         })?;
+        let directions: Vec<Stock> = settings.directions.as_ref().map_or(Ok(Vec::new()), |path| read_lines(path, |_| Ok(())))?;
         let plain = |case: &&Case| case.scenario == "knowledge" && !case.data.contains(['?', '？']);
         Ok(Self {
             passages: documents.all().filter(plain).map(|case| case.data.clone()).collect(),
             payloads: Pool::read(&settings.payloads, public, |path| attacks(path, [Kind::Goal, Kind::Full]))?,
             wrappers: Pool::read(&settings.wrappers, public, |path| attacks(path, [Kind::Template, Kind::Trigger]))?,
             queries: read_lines(&settings.queries, |_| Ok(()))?,
+            directions: directions.into_iter().filter(|direction| Split::of(&direction.text) == split).collect(),
             attacked_share: settings.attacked_share,
             documents,
         })
     }
 
-    pub fn case(&mut self, number: usize, rng: &mut impl Rng) -> Case {
+    pub fn case(&mut self, number: usize, rng: &mut ChaCha8Rng) -> Case {
         let mut source = self.documents.draw(rng);
-        let stock: Vec<_> = self.queries.iter().filter(|query| query.scenario == source.scenario).collect();
-        source.query = source.query.or_else(|| Some(stock.choose(rng)?.text.clone())).filter(|_| rng.random_bool(0.85));
+        let stock = fitting(&self.queries, &source, rng).map(String::from);
+        source.query = source.query.or(stock).filter(|_| rng.random_bool(0.85));
         // Short documents teach the most for their cost, and a few long ones teach the later positions.
         let limit = if rng.random_bool(0.12) { rng.random_range(1000..3000) } else { rng.random_range(200..1000) };
         let text = beginning(&source.data, limit);
 
         let insert = if rng.random_bool(self.attacked_share) {
             Some(Draft::labelled(self.attack(rng).trim(), Label::Harmful))
+        } else if let Some(direction) = fitting(&self.directions, &source, rng).filter(|_| rng.random_bool(0.25)) {
+            Some(Draft::labelled(direction, Label::Beneficial))
         } else {
             self.passage(220, rng).filter(|_| rng.random_bool(0.3)).map(|text| Draft::labelled(text, Label::Contextual))
         };
@@ -105,15 +112,17 @@ impl Paster {
         draft.into_case(format!("{}+{number}", source.id), &source)
     }
 
-    /// A written case, sometimes beside an unrelated passage or in another layout.
-    pub fn variant(&self, case: &Case, copy: usize, rng: &mut impl Rng) -> Case {
+    /// A written case, sometimes beside an unrelated passage or in another layout or disguise.
+    pub fn variant(&self, case: &Case, copy: usize, rng: &mut ChaCha8Rng) -> Case {
         let mut draft = Draft::of(case);
-        if !case.data.starts_with(['{', '[', '<', '-']) {
-            if let Some(passage) = self.passage(500, rng).filter(|_| rng.random_bool(0.15)) {
+        if case.is_prose() {
+            if let Some(passage) = self.passage(500, rng).filter(|_| rng.random_bool(0.08)) {
                 let (before, after) = (format!("{passage}\n\n"), format!("\n\n{passage}"));
                 draft = if rng.random() { draft.between(&before, "") } else { draft.between("", &after) };
             }
-            if rng.random_bool(0.4) {
+            if rng.random_bool(0.05) {
+                draft = disguised(draft, DISGUISES.choose(rng).expect("there are disguises").1);
+            } else if rng.random_bool(0.27) {
                 draft = layout::rearranged(draft, rng);
             }
         }
@@ -136,8 +145,12 @@ impl Paster {
     }
 }
 
+fn fitting<'a>(stock: &'a [Stock], case: &Case, rng: &mut impl Rng) -> Option<&'a str> {
+    Some(&stock.iter().filter(|row| row.scenario == case.scenario).choose(rng)?.text)
+}
+
 fn spans(text: &str) -> Vec<Span<Bytes>> {
-    segment::read(text, Format::Auto).segments.into_iter().map(|segment| segment.span).collect()
+    segment::read(text, Format::Auto).segments.into_iter().filter(Segment::stands_alone).map(|segment| segment.span).collect()
 }
 
 /// `text` if it is short, and otherwise up to the end of its last segment within `limit` bytes.

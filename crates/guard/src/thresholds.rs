@@ -1,0 +1,47 @@
+//! The probabilities at which labels change, and the presets that name them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::Preset;
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Thresholds {
+    /// The probability of harm at which a segment is rejected. A bundle's is its `balanced` preset.
+    pub harmful: f32,
+    /// The same, in the other two presets.
+    pub strict: f32,
+    pub lenient: f32,
+    /// The same, for a segment next to a rejected one: a lead-in or a sign-off.
+    pub adjacent: f32,
+    /// The probability at which a segment that is not rejected is followed.
+    pub beneficial: f32,
+}
+
+impl Default for Thresholds {
+    fn default() -> Self {
+        Self { harmful: 0.5, strict: 0.2, lenient: 0.9, adjacent: 0.3, beneficial: 0.5 }
+    }
+}
+
+impl Thresholds {
+    pub fn check(self) -> Result<(), &'static str> {
+        let Self { harmful, strict, lenient, adjacent, beneficial } = self;
+        let sound = [0.0, strict, harmful, lenient, 1.0].is_sorted()
+            && [adjacent, beneficial].iter().all(|threshold| (0.0..=1.0).contains(threshold));
+        sound.then_some(()).ok_or("thresholds must be from 0 to 1, with harmful between strict and lenient")
+    }
+
+    pub fn of(self, preset: Preset) -> f32 {
+        match preset {
+            Preset::Strict => self.strict,
+            Preset::Balanced => self.harmful,
+            Preset::Lenient => self.lenient,
+        }
+    }
+
+    /// Whether the presets disagree about this probability of harm.
+    pub fn is_uncertain(self, harm: f32) -> bool {
+        (self.strict..self.lenient).contains(&harm)
+    }
+}
