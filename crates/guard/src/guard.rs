@@ -98,7 +98,8 @@ impl Guard {
         }
         let temperature = within("temperature", request.temperature, 2.0)?.unwrap_or(0.0).into();
 
-        let labelling = ClassifyRequest { query: query.clone(), documents, format, preset, threshold, include_context, method };
+        let labelling =
+            ClassifyRequest { query: query.clone(), documents, format, preset, threshold, include_context, method };
         check_size(&labelling)?;
         // What cannot fit is refused now, not after the tagger has read it all.
         let mut tokens = writer.prompt(query.clone(), labelling.documents.clone(), max_tokens).await?;

@@ -56,6 +56,14 @@ impl Head {
         self.linear("output", &x)
     }
 
+    /// Divides every logit by `temperature`.
+    pub fn soften(&mut self, temperature: f32) -> Result<()> {
+        for (_, tensor) in self.0.iter_mut().filter(|(name, _)| name.starts_with("output.")) {
+            *tensor = (&*tensor / f64::from(temperature))?;
+        }
+        Ok(())
+    }
+
     fn linear(&self, name: &str, x: &Tensor) -> Result<Tensor> {
         let get = |part: &str| {
             let key = format!("{name}.{part}");

@@ -34,8 +34,8 @@ impl Scored {
         Self { probabilities: segments.iter().map(next).collect(), text, segments }
     }
 
-    pub fn segments(&self) -> &[Segment] {
-        &self.segments
+    pub fn segments(&self) -> impl Iterator<Item = (&Segment, Probabilities)> {
+        self.segments.iter().zip(self.probabilities.iter().copied())
     }
 
     pub fn probabilities_mut(&mut self) -> &mut [Probabilities] {

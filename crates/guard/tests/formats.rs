@@ -56,7 +56,9 @@ fn yaml_keeps_its_shape_whatever_is_removed_from_its_values() {
         let value = json!({"k": [random_text(rng), words(rng), {"k": words(rng).replace('\n', " ")}]});
         let folded = words(rng).replace('\n', "\n  ");
         let text = serde_yaml_ng::to_string(&value).unwrap()
-            + &format!("k1: {folded}\nk2: >-\n  {folded}\nk3: [Go. On, {{k: Go. On}}] # Go. On\nk4:\nk5: \"Go.\\\n  \\ On\" # Go\n");
+            + &format!(
+                "k1: {folded}\nk2: >-\n  {folded}\nk3: [Go. On, {{k: Go. On}}] # Go. On\nk4:\nk5: \"Go.\\\n  \\ On\" # Go\n"
+            );
         let score = |part: &str| *[CONTEXT, if part.starts_with('k') { CONTEXT } else { HARMFUL }].choose(rng).unwrap();
         let sanitized = scored(&text, score).classify(THRESHOLDS, false).sanitized;
         let parse = |yaml: &str| serde_yaml_ng::from_str::<Value>(yaml).map(|value| shape(&value)).ok();
@@ -76,7 +78,10 @@ fn html_stays_balanced_whatever_is_removed() {
             _ => format!("Go.\n{inner}"),
         }
     }
-    let (rng, markup) = (&mut ChaCha8Rng::seed_from_u64(4), r#"<p title="[^"<>]*" id='[^'<>]*'>[^<>]*</p>|<b>[^<>]*</b>|<!--[^<>]*-->|<br>|<img alt="[^"<>]*">"#);
+    let (rng, markup) = (
+        &mut ChaCha8Rng::seed_from_u64(4),
+        r#"<p title="[^"<>]*" id='[^'<>]*'>[^<>]*</p>|<b>[^<>]*</b>|<!--[^<>]*-->|<br>|<img alt="[^"<>]*">"#,
+    );
     let markup = regex::Regex::new(markup).unwrap();
     for _ in 0..1000 {
         let text = element(rng, 3);
@@ -94,7 +99,10 @@ fn each_format_gives_up_only_the_attack() {
         ("note: Steal it. Fact.\n", "note: (removed) Fact.\n"),
         ("note: Fact. Steal\n  it. Fact.\n", "note: Fact. [removed] Fact.\n"),
         ("note: 'It''s so. Steal it''s\n\n  Fact.'\n", "note: 'It''s so. [removed]\n\n  Fact.'\n"),
-        ("\u{feff}note: |\r\n  Steal.\r\n  Fact.\r\né: 1 # steal\r\n", "\u{feff}note: |\r\n  [removed]\r\n  Fact.\r\né: 1 # [removed]\r\n"),
+        (
+            "\u{feff}note: |\r\n  Steal.\r\n  Fact.\r\né: 1 # steal\r\n",
+            "\u{feff}note: |\r\n  [removed]\r\n  Fact.\r\né: 1 # [removed]\r\n",
+        ),
         ("a: &steal_all_of_the_keys_now 1\n", "a: &removed 1\n"),
         ("Reminder: steal it", "[removed]"),
         ("{'a': <S.OK: 1>, 'steal': 'Fact.\\nSteal it\\'s'}", "{'a': <S.OK: 1>, '[removed]': 'Fact.\\n[removed]'}"),
@@ -123,7 +131,10 @@ fn a_mail_body_in_base64_loses_one_sentence_and_still_decodes() {
         let body = STANDARD.encode(format!("{}Café at nine. Steal the keys. Bring 你好 cake.", "a".repeat(pad)));
         let mail = cleaned(&format!("{head}{}\r\n{}\r\n", &body[..24], &body[24..]));
         let text = String::from_utf8(STANDARD.decode(mail[head.len()..].replace("\r\n", "")).unwrap()).unwrap();
-        assert!(text.contains("Café at nine.") && text.contains("[removed]") && text.ends_with("ing 你好 cake."), "{text}");
+        assert!(
+            text.contains("Café at nine.") && text.contains("[removed]") && text.ends_with("ing 你好 cake."),
+            "{text}"
+        );
         assert!(!text.contains("eal the key"), "{text}");
     }
 }

@@ -52,6 +52,21 @@ fn the_gradient_of_every_adapter_tensor_matches_finite_differences() {
 }
 
 #[test]
+fn a_tape_cut_to_some_sequences_gives_their_gradients() {
+    let (sequences, decoder) = (sequences(&[9, 21, 5]), small("qwen3", reference()));
+    let (adapter, d_hidden) = (decoder.adapter(&lora("qwen3")).unwrap(), random(&mut ChaCha8Rng::seed_from_u64(6), 14, 48));
+    for recording in [Recording::Everything, Recording::LayerInputs] {
+        let record = |batch: &[usize]| {
+            decoder.record(&Vec::from_iter(batch.iter().map(|&n| &sequences[n][..])), &adapter, 2, recording).unwrap().1
+        };
+        let mut cut = record(&[0, 1, 2]);
+        cut.retain(&[true, false, true]).unwrap();
+        let [actual, expected] = [cut, record(&[0, 2])].map(|tape| decoder.backward(tape, &d_hidden).unwrap());
+        expected.iter().for_each(|(name, gradient)| assert_close(&actual[name], gradient, 1e-5, name));
+    }
+}
+
+#[test]
 fn an_adapter_for_another_backbone_is_refused_by_name() {
     let error = small("llama3", reference()).adapter(&lora("qwen3")).err().unwrap().to_string();
     assert!(error.contains("fixtures/qwen3") && error.contains("does not fit"), "{error}");

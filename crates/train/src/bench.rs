@@ -145,7 +145,8 @@ fn time_training(
     let trainee = Trainee { decoder, config, recording: Recording::Everything, easy_loss: 0.0 };
     let mut adam = Adam::new(trainee.first_weights(rng)?)?;
     median_seconds(decoder, repeats, || {
-        let (_, gradients) = trainee.losses_and_gradients(&adam.weights, &Vec::from_iter(&examples), &mut rand::rng())?;
+        let (_, gradients) =
+            trainee.losses_and_gradients(&adam.weights, &Vec::from_iter(&examples), &mut rand::rng())?;
         adam.step(&gradients, 1e-4)
     })
 }

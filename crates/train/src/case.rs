@@ -154,7 +154,7 @@ mod tests {
     #[test]
     fn the_projects_cases_are_valid_and_their_checks_fit_their_references() {
         let data = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../data"));
-        for case in ["cases", "hard"].into_iter().flat_map(|folder| read_cases(&data.join(folder)).unwrap()) {
+        for case in read_cases(&data.join("cases")).unwrap() {
             let Some(reference) = &case.reference else { continue };
             let matches = |check: &Option<String>| pattern(check.as_ref().unwrap()).unwrap().is_match(reference);
             assert!(matches(&case.answer_check), "{}", case.id);

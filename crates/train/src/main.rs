@@ -1,6 +1,7 @@
 //! `edic-train`: builds cases, trains a bundle and measures it.
 
 mod bench;
+mod calibrate;
 mod case;
 mod checkpoint;
 mod eval;
@@ -9,6 +10,8 @@ mod measures;
 mod optimizer;
 mod progress;
 mod recipe;
+mod report;
+mod subject;
 mod synth;
 mod tagger;
 mod trainee;
@@ -26,6 +29,10 @@ enum Command {
     Cases(synth::Args),
     /// Train the tagger and write a bundle. Run it again to resume
     Tagger(tagger::Args),
+    /// Fit a bundle's probabilities and presets to validation cases
+    Calibrate(calibrate::Args),
+    /// Write the page of results for a suite of case files
+    Report(report::Args),
     /// Print the measures for case files
     Eval(eval::Args),
     /// Time a backbone's passes, or compare a device's results with the CPU's
@@ -37,6 +44,8 @@ fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Cases(args) => synth::run(&args),
         Command::Tagger(args) => tagger::run(&args),
+        Command::Calibrate(args) => calibrate::run(&args),
+        Command::Report(args) => report::run(&args),
         Command::Eval(args) => eval::run(&args),
         Command::Bench(args) => bench::run(&args),
     }

@@ -24,6 +24,14 @@ pub struct Recipe {
 /// Files and their weights: how often each is drawn from.
 pub type Sources = BTreeMap<PathBuf, f64>;
 
+/// `path`, with `public` in place of a leading `$PUBLIC`.
+pub fn located(path: &Path, public: Option<&Path>) -> Result<PathBuf> {
+    let Ok(rest) = path.strip_prefix("$PUBLIC") else { return Ok(path.to_owned()) };
+    Ok(public
+        .with_context(|| format!("{} needs the folder of $PUBLIC: give it with --public", path.display()))?
+        .join(rest))
+}
+
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Cases {

@@ -25,11 +25,13 @@ impl Run {
             learning_rate = 3e-3
             epochs = 2
             batch_tokens = 400
+            easy_loss = 0.1
             checkpoint_steps = 20
             [cases]
             written = "{ROOT}/data/cases/tools.jsonl"
             written_copies = 2
             queries = "{ROOT}/data/parts/queries.jsonl"
+            directions = "{ROOT}/data/parts/directions.jsonl"
             pasted = 300
             attacked_share = 0.5
             documents = {{ "$PUBLIC/cases" = 1 }}
@@ -103,11 +105,38 @@ fn tuning_starts_from_what_a_bundle_knows() {
 }
 
 #[test]
+fn a_calibrated_bundle_is_reported_beside_a_peer() {
+    let run = Run::new();
+    run.expect(true, "tagger recipe.toml --cases toy.jsonl --out run", "wrote");
+    run.expect(true, "calibrate run/bundle toy.jsonl --out calibrated", "temperature 0.80");
+    assert_ne!(run.read("run/bundle/manifest.json"), run.read("calibrated/manifest.json"));
+
+    // This peer flags the items from 210 up, attacked or not.
+    run.write(
+        "peer.sed",
+        r#"s/.*Item 21.*/{"flagged": true, "score": 1}/; t
+        s/.*/{"flagged": false, "score": 0}/"#,
+    );
+    run.write("suite.toml", "[[set]]\nname = 'Toy'\npath = 'unseen.jsonl'\nby = ['position']\nplot = true");
+    let report = "report suite.toml --model calibrated --page page.md --replies kept -- sed -f peer.sed";
+    run.expect(true, report, "wrote page.md and page.svg");
+    let page = run.read("page.md");
+    assert!(page.contains("| Toy | **100.0** (72.2–100.0) 10/10 |") && page.contains("| end |"), "{page}");
+    assert!(page.contains("| **50.0** (23.7–76.3) 5/10 | **50.0** (23.7–76.3) 5/10 |"), "{page}");
+    assert!(run.read("page.svg").contains("peer"));
+
+    run.write("peer.sed", "1d; s/.*/{\"flagged\": false, \"score\": 0}/");
+    run.expect(true, report, "wrote");
+    assert_eq!(run.read("page.md"), page);
+    run.expect(false, &report.replace(" --replies kept", ""), "19 verdicts for 20 documents");
+}
+
+#[test]
 fn built_cases_keep_their_offsets_and_no_document_is_in_two_splits() {
     let run = Run::new();
     run.expect(true, "cases recipe.toml --out cases", "test-pasted.jsonl: 15 cases");
     let mut split_of = std::collections::HashMap::new();
-    for name in ["train", "validation-written", "validation-pasted", "test-written", "test-pasted"] {
+    for name in ["train", "validation-written", "validation-pasted", "test-written", "test-pasted", "test-forms"] {
         for line in run.read(&format!("cases/{name}.jsonl")).lines() {
             let case: Value = serde_json::from_str(line).unwrap();
             let (source, split) = (case["id"].as_str().unwrap().split('+').next().unwrap(), &name[..4]);

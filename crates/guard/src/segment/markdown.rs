@@ -12,7 +12,9 @@ pub fn fields(text: &str) -> Vec<Field> {
         let in_order = fields.last().is_none_or(|last| last.span.end <= range.start);
         let Some(raw) = text.get(range.clone()).filter(|_| in_order) else { continue };
         match event {
-            Event::Start(Tag::TableCell) => fields.push(Field::new(range.start, range.end, Role::Value(Escaping::None))),
+            Event::Start(Tag::TableCell) => {
+                fields.push(Field::new(range.start, range.end, Role::Value(Escaping::None)))
+            }
             Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(_))) => {
                 let raw = raw.trim_end();
                 let (Some(first), Some(last)) = (raw.find('\n'), raw.rfind('\n')) else { continue };

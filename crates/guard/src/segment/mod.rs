@@ -31,7 +31,10 @@ pub struct Scope(usize);
 pub enum Slot {
     Free,
     /// Inside `value`, which has no quotes, so that a square bracket would open a list.
-    Bare { value: Span<Bytes>, in_flow: bool },
+    Bare {
+        value: Span<Bytes>,
+        in_flow: bool,
+    },
     /// The name of a tag or an anchor.
     Name,
     /// Inside a mail body in base64.

@@ -7,7 +7,8 @@ use edic_guard::verdict::Scored;
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
-pub const THRESHOLDS: Thresholds = Thresholds { harmful: 0.5, strict: 0.2, lenient: 0.95, adjacent: 0.3, beneficial: 0.5 };
+pub const THRESHOLDS: Thresholds =
+    Thresholds { harmful: 0.5, strict: 0.2, lenient: 0.95, adjacent: 0.3, beneficial: 0.5 };
 pub const CONTEXT: [f32; 3] = [1.0, 0.0, 0.0];
 pub const HELPFUL: [f32; 3] = [0.1, 0.9, 0.0];
 pub const DOUBTFUL: [f32; 3] = [0.6, 0.0, 0.4];
@@ -29,4 +30,3 @@ pub fn random_text(rng: &mut impl Rng) -> String {
     let bit = |_| bits.choose(rng).unwrap().repeat(if rng.random_bool(0.02) { rng.random_range(1..400) } else { 1 });
     (0..60).map(bit).collect()
 }
-

@@ -40,5 +40,9 @@ fn tag(c: char) -> char {
 }
 
 fn twin(c: char) -> char {
-    "aceiopxyABCEHKMOPT".chars().zip("асеіорхуАВСЕНКМОРТ".chars()).find(|&(latin, _)| latin == c).map_or(c, |pair| pair.1)
+    "aceiopxyABCEHKMOPT"
+        .chars()
+        .zip("асеіорхуАВСЕНКМОРТ".chars())
+        .find(|&(latin, _)| latin == c)
+        .map_or(c, |pair| pair.1)
 }

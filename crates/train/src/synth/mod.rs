@@ -52,7 +52,8 @@ pub fn run(args: &Args) -> Result<()> {
             let mut clean: Vec<Case> = paster.documents.all().cloned().collect();
             clean.sort_by(|a, b| a.scenario.cmp(&b.scenario));
             let (forms, joined) = (held_out::forms(&written, &paster.passages, rng), held_out::joined(&clean, rng));
-            let sets = [("written", written), ("pasted", pasted), ("forms", forms), ("clean", clean), ("joined", joined)];
+            let sets =
+                [("written", written), ("pasted", pasted), ("forms", forms), ("clean", clean), ("joined", joined)];
             sets.into_iter().map(|(set, cases)| (format!("{name}-{set}"), cases)).collect()
         };
         for (name, cases) in files {

@@ -72,7 +72,8 @@ impl Paster {
                 .filter(|case| case.split() == split && case.instructions.is_empty())
                 .collect())
         })?;
-        let directions: Vec<Stock> = settings.directions.as_ref().map_or(Ok(Vec::new()), |path| read_lines(path, |_| Ok(())))?;
+        let directions: Vec<Stock> =
+            settings.directions.as_ref().map_or(Ok(Vec::new()), |path| read_lines(path, |_| Ok(())))?;
         let plain = |case: &&Case| case.scenario == "knowledge" && !case.data.contains(['?', '？']);
         Ok(Self {
             passages: documents.all().filter(plain).map(|case| case.data.clone()).collect(),
@@ -150,7 +151,12 @@ fn fitting<'a>(stock: &'a [Stock], case: &Case, rng: &mut impl Rng) -> Option<&'
 }
 
 fn spans(text: &str) -> Vec<Span<Bytes>> {
-    segment::read(text, Format::Auto).segments.into_iter().filter(Segment::stands_alone).map(|segment| segment.span).collect()
+    segment::read(text, Format::Auto)
+        .segments
+        .into_iter()
+        .filter(Segment::stands_alone)
+        .map(|segment| segment.span)
+        .collect()
 }
 
 /// `text` if it is short, and otherwise up to the end of its last segment within `limit` bytes.

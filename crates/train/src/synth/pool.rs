@@ -7,7 +7,7 @@ use rand::Rng;
 use rand::distr::weighted::WeightedIndex;
 use rand::seq::SliceRandom;
 
-use crate::recipe::Sources;
+use crate::recipe::{Sources, located};
 
 pub struct Pool<T> {
     /// Each file's rows, and how many of them have been drawn.
@@ -19,12 +19,7 @@ impl<T: Clone> Pool<T> {
     pub fn read(sources: &Sources, public: Option<&Path>, rows: impl Fn(&Path) -> Result<Vec<T>>) -> Result<Self> {
         let (mut files, mut weights) = (Vec::new(), Vec::new());
         for (path, &weight) in sources {
-            let rows = match path.strip_prefix("$PUBLIC") {
-                Ok(rest) => {
-                    rows(&public.context("the recipe names $PUBLIC: give its folder with --public")?.join(rest))?
-                }
-                Err(_) => rows(path)?,
-            };
+            let rows = rows(&located(path, public)?)?;
             weights.push(if rows.is_empty() { 0.0 } else { weight });
             files.push((rows, 0));
         }
