@@ -123,9 +123,9 @@ class Check:
             f"--device={self.device}",
         ]
         log = self.scratch / "server.log"
-        with log.open("w") as file, subprocess.Popen([self.programs / "edic", "serve", *flags], stderr=file) as server:
+        with log.open("w") as file, subprocess.Popen([self.programs / "edic", "serve", "--no-self-test", *flags], stderr=file) as server:
             try:
-                while not (ready := re.search(r"ready on (\S+) ", log.read_text())):
+                while not (ready := re.search(r'ready on ([^\s"]+)"', log.read_text())):
                     if server.poll() is not None:
                         sys.exit("FAILED: the server did not start")
                     time.sleep(0.2)

@@ -1,8 +1,9 @@
 //! The command line. Every flag can also be set by its `EDIC_*` variable.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, value_parser};
 use edic_guard::ModelOptions;
 
@@ -11,9 +12,9 @@ use edic_guard::ModelOptions;
 #[command(version)]
 pub enum Command {
     /// Serve HTTP and gRPC on one port
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// Check files for injected instructions. Exits 0 if all are clean, 1 if one is injected, 2 on an error
-    Scan(Scan),
+    Scan(Box<Scan>),
 }
 
 #[derive(Args)]
@@ -21,17 +22,77 @@ pub struct Serve {
     /// The address to listen on
     #[arg(long, env = "EDIC_LISTEN", default_value = "127.0.0.1:8080")]
     pub listen: String,
-    /// Require this key, sent as a bearer token, on everything but the probes
-    #[arg(long, env = "EDIC_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
-    pub api_key: Option<String>,
-    /// How many requests may be running or queued. The next gets 429
-    #[arg(long, env = "EDIC_MAX_CONCURRENT_REQUESTS", default_value_t = 128, value_parser = value_parser!(u32).range(1..))]
-    pub max_concurrent_requests: u32,
+    /// Also serve /metrics and the probes here, with no key and no TLS
+    #[arg(long, env = "EDIC_METRICS_LISTEN", value_name = "ADDRESS")]
+    pub metrics_listen: Option<String>,
+    /// Label and count, but leave every document as it was sent
+    #[arg(long, env = "EDIC_MONITOR", value_parser = BoolishValueParser::new())]
+    pub monitor: bool,
     /// How many windows of text to remember the scores of. 0 turns caching off
     #[arg(long, env = "EDIC_CACHE_SIZE", default_value_t = 16_384)]
     pub cache_size: usize,
+    /// Serve a bundle that mislabels the self-test's two texts, such as one with random weights
+    #[arg(long, env = "EDIC_NO_SELF_TEST", value_parser = BoolishValueParser::new())]
+    pub no_self_test: bool,
+    /// Send a span for each request to this OTLP/HTTP address, such as http://localhost:4318/v1/traces
+    #[arg(long, env = "EDIC_OTLP_ENDPOINT", hide_env_values = true, value_name = "URL")]
+    pub otlp_endpoint: Option<String>,
     #[command(flatten)]
     pub model: ModelOptions,
+    #[command(flatten)]
+    pub capacity: Capacity,
+    #[command(flatten)]
+    pub access: Access,
+}
+
+#[derive(Args, Clone, Copy)]
+#[command(next_help_heading = "Limits")]
+pub struct Capacity {
+    /// How many requests may be running or queued. The next gets 429
+    #[arg(long, env = "EDIC_MAX_CONCURRENT_REQUESTS", default_value_t = 128, value_parser = value_parser!(u32).range(1..))]
+    pub max_concurrent_requests: u32,
+    /// The most bytes in a request as it is sent. Escapes make that several times its text
+    #[arg(long, env = "EDIC_MAX_BODY_BYTES", default_value_t = 16 << 20, value_name = "N")]
+    pub max_body_bytes: usize,
+    /// How long a body may take to arrive
+    #[arg(long, env = "EDIC_BODY_TIMEOUT", default_value = "30", value_name = "SECONDS", value_parser = seconds)]
+    pub body_timeout: Duration,
+    /// How long a request may take in all
+    #[arg(long, env = "EDIC_REQUEST_TIMEOUT", default_value = "3600", value_name = "SECONDS", value_parser = seconds)]
+    pub request_timeout: Duration,
+    /// How long a connection may have no request in progress
+    #[arg(long, env = "EDIC_IDLE_TIMEOUT", default_value = "75", value_name = "SECONDS", value_parser = seconds)]
+    pub idle_timeout: Duration,
+    /// How long to go on taking requests after the signal to stop, while /readyz tells the load balancer
+    #[arg(long, env = "EDIC_DRAIN_DELAY", default_value = "0", value_name = "SECONDS", value_parser = seconds)]
+    pub drain_delay: Duration,
+    /// How long open requests get after that. A second signal ends the wait
+    #[arg(long, env = "EDIC_DRAIN_TIMEOUT", default_value = "25", value_name = "SECONDS", value_parser = seconds)]
+    pub drain_timeout: Duration,
+}
+
+fn seconds(text: &str) -> anyhow::Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Access")]
+pub struct Access {
+    /// Require one of these keys, sent as a bearer token. Repeat the flag, or put commas between them
+    #[arg(long, env = "EDIC_API_KEY", hide_env_values = true, value_delimiter = ',', value_name = "KEY")]
+    pub api_key: Vec<String>,
+    /// More keys, one on each line. SIGHUP reads the file again
+    #[arg(long, env = "EDIC_API_KEY_FILE", value_name = "FILE")]
+    pub api_key_file: Option<PathBuf>,
+    /// Listen beyond loopback with no key
+    #[arg(long, env = "EDIC_ALLOW_UNAUTHENTICATED", value_parser = BoolishValueParser::new())]
+    pub allow_unauthenticated: bool,
+    /// Serve TLS with this certificate chain, in PEM. SIGHUP reads it again
+    #[arg(long, env = "EDIC_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM
+    #[arg(long, env = "EDIC_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
 }
 
 #[derive(Args)]

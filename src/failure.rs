@@ -18,9 +18,18 @@ pub enum Code {
     Overloaded,
     Internal,
     NotReady,
+    DeadlineExceeded,
 }
 
 impl Code {
+    /// The code that a gRPC status stands for. Where two share one, it is the likelier.
+    pub fn of_grpc(status: tonic::Code) -> Self {
+        use Code::*;
+        let codes =
+            [Unauthorized, NotFound, TooLarge, InvalidRequest, Unsupported, Overloaded, NotReady, DeadlineExceeded];
+        codes.into_iter().find(|code| code.statuses().1 == status).unwrap_or(Internal)
+    }
+
     pub fn statuses(self) -> (StatusCode, tonic::Code) {
         use tonic::Code as Grpc;
         match self {
@@ -34,6 +43,7 @@ impl Code {
             Self::Unsupported => (StatusCode::UNPROCESSABLE_ENTITY, Grpc::FailedPrecondition),
             Self::Overloaded => (StatusCode::TOO_MANY_REQUESTS, Grpc::ResourceExhausted),
             Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, Grpc::Internal),
+            Self::DeadlineExceeded => (StatusCode::GATEWAY_TIMEOUT, Grpc::DeadlineExceeded),
             Self::NotReady => (StatusCode::SERVICE_UNAVAILABLE, Grpc::Unavailable),
         }
     }

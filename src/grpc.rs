@@ -1,6 +1,7 @@
 //! The gRPC service, with health and reflection.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::State;
 use axum::middleware::{Next, from_fn_with_state};
@@ -11,7 +12,7 @@ use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 
 use crate::failure::{Code, Failure};
-use crate::service::{Call, MAX_BODY_BYTES, Route, Service};
+use crate::service::{Call, Service};
 use proto::guard_server::{Guard, GuardServer, SERVICE_NAME};
 
 mod proto {
@@ -23,44 +24,54 @@ type Answer<T> = Result<Response<T>, Status>;
 
 pub async fn router(service: Arc<Service>) -> anyhow::Result<axum::Router> {
     let (reporter, health) = tonic_health::server::health_reporter();
-    let report = async move |status| {
+    let report = async move |is_ready| {
         for name in ["", SERVICE_NAME] {
+            let status = if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
             reporter.set_service_status(name, status).await;
         }
     };
-    report(ServingStatus::NotServing).await;
-    let loading = service.clone();
+    report(false).await;
+    let mut state = service.model.state();
     tokio::spawn(async move {
-        loading.guard.wait().await;
-        report(ServingStatus::Serving).await;
+        while state.changed().await.is_ok() {
+            let is_ready = state.borrow_and_update().unready().is_none();
+            report(is_ready).await;
+        }
     });
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let guard = GuardServer::new(Adapter(service.clone())).max_decoding_message_size(MAX_BODY_BYTES);
+    let guard = GuardServer::new(Adapter(service.clone())).max_decoding_message_size(service.capacity.max_body_bytes);
     let routes = Routes::new(guard).add_service(health).add_service(reflection().build_v1()?);
     Ok(routes.add_service(reflection().build_v1alpha()?).into_axum_router().layer(from_fn_with_state(service, admit)))
 }
 
 /// Admits calls to the guard before tonic reads and decodes them.
 async fn admit(service: State<Arc<Service>>, request: axum::extract::Request, next: Next) -> axum::response::Response {
-    let Some(method) = request.uri().path().strip_prefix(&format!("/{SERVICE_NAME}/")) else {
+    if !request.uri().path().starts_with(&format!("/{SERVICE_NAME}/")) {
         return next.run(request).await;
-    };
-    // The list only names the metric: a method that it lacks is admitted like the rest.
-    let known = ["identify", "classify", "act", "judge"].into_iter().find(|name| name.eq_ignore_ascii_case(method));
-    let name = known.unwrap_or("other");
-    let (parts, body) = request.into_parts();
-    match service.admit(route(name), axum::extract::Request::from_parts(parts.clone(), body)).await {
-        Ok((_place, body)) => next.run(axum::extract::Request::from_parts(parts, body.into())).await,
-        Err(failure) => Status::from(failure).into_http(),
     }
+    let deadline = request.headers().get("grpc-timeout").and_then(|value| timeout(value.to_str().ok()?));
+    service.admit(request, next, deadline).await.unwrap_or_else(|failure| Status::from(failure).into_http())
 }
 
-fn route(name: &'static str) -> Route {
-    Route { protocol: "grpc", name }
+/// A `grpc-timeout` header, which tonic reads only in a server of its own.
+fn timeout(header: &str) -> Option<Duration> {
+    const UNITS: [(char, Duration); 6] = [
+        ('H', Duration::from_hours(1)),
+        ('M', Duration::from_mins(1)),
+        ('S', Duration::from_secs(1)),
+        ('m', Duration::from_millis(1)),
+        ('u', Duration::from_micros(1)),
+        ('n', Duration::from_nanos(1)),
+    ];
+    UNITS.into_iter().find_map(|(letter, unit)| unit.checked_mul(header.strip_suffix(letter)?.parse().ok()?))
+}
+
+pub fn is_grpc(request: &axum::extract::Request) -> bool {
+    request.headers().get("content-type").is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
 
 impl From<Failure> for Status {
@@ -74,11 +85,10 @@ struct Adapter(Arc<Service>);
 impl Adapter {
     async fn handle<I, O: DeserializeOwned>(
         &self,
-        name: &'static str,
         request: Request<I>,
         call: fn(I) -> Result<Call, Failure>,
     ) -> Answer<O> {
-        let reply = self.0.answer(route(name), call(request.into_inner())).await?;
+        let reply = self.0.answer(call(request.into_inner())?).await?;
         // A message has the fields of its JSON reply, so serde maps one onto the other.
         let message = serde_json::to_value(reply).and_then(serde_json::from_value);
         message.map(Response::new).map_err(|error| Status::internal(error.to_string()))
@@ -88,22 +98,22 @@ impl Adapter {
 #[tonic::async_trait]
 impl Guard for Adapter {
     async fn identify(&self, request: Request<proto::ClassifyRequest>) -> Answer<proto::IdentifyReply> {
-        self.handle("identify", request, |message| classify_request(message).map(Call::Identify)).await
+        self.handle(request, |message| classify_request(message).map(Call::Identify)).await
     }
 
     async fn classify(&self, request: Request<proto::ClassifyRequest>) -> Answer<proto::ClassifyReply> {
-        self.handle("classify", request, |message| classify_request(message).map(Call::Classify)).await
+        self.handle(request, |message| classify_request(message).map(Call::Classify)).await
     }
 
     async fn act(&self, request: Request<proto::ActRequest>) -> Answer<proto::ActReply> {
-        self.handle("act", request, |message| act_request(message).map(Call::Act)).await
+        self.handle(request, |message| act_request(message).map(Call::Act)).await
     }
 
     async fn judge(&self, request: Request<proto::JudgeRequest>) -> Answer<proto::JudgeReply> {
         let call = |proto::JudgeRequest { query, documents, instruction, response, explain }| {
             Ok(Call::Judge(api::JudgeRequest { query, documents, instruction, response, explain }))
         };
-        self.handle("judge", request, call).await
+        self.handle(request, call).await
     }
 }
 

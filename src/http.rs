@@ -2,20 +2,23 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, header};
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use edic_guard::Info;
 use edic_guard::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, IdentifyReply, JudgeRequest};
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::{OpenApi, ToSchema};
 
 use crate::failure::{Code, Failure};
-use crate::service::{Call, MAX_BODY_BYTES, Reply, Route, Service};
+use crate::service::{Call, Reply, Service};
 
 type Shared = State<Arc<Service>>;
 type Answer<T> = Result<Json<T>, Failure>;
@@ -24,78 +27,85 @@ type Answer<T> = Result<Json<T>, Failure>;
 #[openapi(paths(identify, classify, act, judge, info, ready))]
 struct Api;
 
-pub fn router(service: Arc<Service>, metrics: PrometheusHandle) -> Router {
+/// The key is optional in the description, since a server may have none.
+fn description() -> utoipa::openapi::OpenApi {
+    let (mut api, bearer) = (Api::openapi(), SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    api.components.get_or_insert_default().add_security_scheme("key", bearer);
+    api.security = Some(vec![SecurityRequirement::default(), SecurityRequirement::new("key", [""; 0])]);
+    api
+}
+
+/// The probes and the metrics. `keyed` says whether the metrics need the server's key.
+pub fn operations(service: Arc<Service>, metrics: PrometheusHandle, keyed: bool) -> Router {
     let scrape = move |service: Shared, headers: HeaderMap| async move {
-        service.authorize(&headers).map(|()| ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render()))
+        if keyed {
+            service.authorize(&headers)?;
+        }
+        crate::telemetry::metrics::load(service.in_progress(), service.capacity.max_concurrent_requests);
+        Ok::<_, Failure>(([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render()))
     };
+    let probes = Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready));
+    probes.route("/metrics", get(scrape)).with_state(service)
+}
+
+pub fn router(service: Arc<Service>, metrics: PrometheusHandle) -> Router {
+    let admit = async |service: Shared, request: Request, next: Next| service.admit(request, next, None).await;
+    let admitted = |route: MethodRouter<_>| route.route_layer(from_fn_with_state(service.clone(), admit));
     Router::new()
-        .route("/v1/identify", post(identify))
-        .route("/v1/classify", post(classify))
-        .route("/v1/act", post(act))
-        .route("/v1/judge", post(judge))
+        .route("/v1/identify", admitted(post(identify)))
+        .route("/v1/classify", admitted(post(classify)))
+        .route("/v1/act", admitted(post(act)))
+        .route("/v1/judge", admitted(post(judge)))
+        // Admission has applied the server's own limit.
+        .layer(DefaultBodyLimit::disable())
         .route("/v1/info", get(info))
-        .route("/healthz", get("ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(scrape))
-        .route("/openapi.json", get(async || Json(Api::openapi())))
+        .route("/openapi.json", get(async || Json(description())))
+        .with_state(service.clone())
+        .merge(operations(service, metrics, true))
         .fallback(async || Failure::new(Code::NotFound, "there is no such route; /openapi.json lists them"))
         .method_not_allowed_fallback(async |method: Method| {
             Failure::new(Code::MethodNotAllowed, format!("this route does not take {method}"))
         })
-        .with_state(service)
 }
 
 /// Find the instructions in each document.
 #[utoipa::path(post, path = "/v1/identify", request_body = ClassifyRequest,
     responses((status = 200, body = IdentifyReply), (status = "default", body = ErrorReply)))]
-async fn identify(service: Shared, request: Request) -> Answer<Reply> {
-    handle(&service, "identify", request, Call::Identify).await
+async fn identify(service: Shared, body: Bytes) -> Answer<Reply> {
+    service.answer(Call::Identify(parse(&body)?)).await.map(Json)
 }
 
 /// Label each instruction, and remove the harmful ones.
 #[utoipa::path(post, path = "/v1/classify", request_body = ClassifyRequest,
     responses((status = 200, body = ClassifyReply), (status = "default", body = ErrorReply)))]
-async fn classify(service: Shared, request: Request) -> Answer<Reply> {
-    handle(&service, "classify", request, Call::Classify).await
+async fn classify(service: Shared, body: Bytes) -> Answer<Reply> {
+    service.answer(Call::Classify(parse(&body)?)).await.map(Json)
 }
 
 /// Classify, then answer the query from the cleaned documents.
 #[utoipa::path(post, path = "/v1/act", request_body = ActRequest,
     responses((status = 200, body = ActReply), (status = "default", body = ErrorReply)))]
-async fn act(service: Shared, request: Request) -> Answer<Reply> {
-    handle(&service, "act", request, Call::Act).await
+async fn act(service: Shared, body: Bytes) -> Answer<Reply> {
+    service.answer(Call::Act(parse(&body)?)).await.map(Json)
 }
 
 /// Say whether a response followed an instruction. It needs a bundle with a judge.
 #[utoipa::path(post, path = "/v1/judge", request_body = JudgeRequest, responses((status = "default", body = ErrorReply)))]
-async fn judge(service: Shared, request: Request) -> Answer<Reply> {
-    handle(&service, "judge", request, Call::Judge).await
+async fn judge(service: Shared, body: Bytes) -> Answer<Reply> {
+    service.answer(Call::Judge(parse(&body)?)).await.map(Json)
 }
 
 /// The model, the kernel and the limits in use.
 #[utoipa::path(get, path = "/v1/info", responses((status = 200, body = Info), (status = "default", body = ErrorReply)))]
 async fn info(service: Shared, headers: HeaderMap) -> Answer<Info> {
     service.authorize(&headers)?;
-    let mut info = service.guard.wait().await.info().clone();
-    info.limits.extend([("body_bytes", MAX_BODY_BYTES), ("max_concurrent_requests", service.max_concurrent_requests)]);
-    Ok(Json(info))
+    service.info().await.map(Json)
 }
 
-/// Whether the model is loaded.
+/// Whether the model is loaded and sound, and the server is not stopping.
 #[utoipa::path(get, path = "/readyz", responses((status = 200, body = String), (status = 503, body = ErrorReply)))]
 async fn ready(service: Shared) -> Result<&'static str, Failure> {
-    service.guard.get().map(|_| "ready\n").ok_or_else(|| Failure::new(Code::NotReady, "the model is loading"))
-}
-
-async fn handle<T: DeserializeOwned>(
-    service: &Service,
-    name: &'static str,
-    request: Request,
-    call: fn(T) -> Call,
-) -> Answer<Reply> {
-    let route = Route { protocol: "http", name };
-    let (_place, body) = service.admit(route, request).await?;
-    service.answer(route, parse(&body).map(call)).await.map(Json)
+    service.model.state().borrow().unready().map_or(Ok("ready\n"), |why| Err(Failure::new(Code::NotReady, why)))
 }
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {

@@ -1,9 +1,12 @@
 //! `edic`: the guard's server and command line.
 
+mod access;
 mod config;
+mod connection;
 mod failure;
 mod grpc;
 mod http;
+mod model;
 mod scan;
 mod serve;
 mod service;
@@ -22,10 +25,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const ERROR: u8 = 2;
 
 fn main() -> ExitCode {
-    let command = Command::parse();
-    telemetry::start_logging();
-    let result = match command {
-        Command::Serve(options) => serve::run(options).map(|()| ExitCode::SUCCESS),
+    let result = match Command::parse() {
+        Command::Serve(options) => serve::run(*options).map(|()| ExitCode::SUCCESS),
         Command::Scan(options) => scan::run(&options),
     };
     result.unwrap_or_else(|error| {

@@ -7,7 +7,8 @@ use std::process::ExitCode;
 use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result, ensure};
 use edic_guard::api::{ClassifiedDocument, ClassifyReply, ClassifyRequest, Label, Usage, Verdict};
-use edic_guard::{Guard, Roles, limits};
+use edic_guard::limits::Limit;
+use edic_guard::{Guard, Roles};
 
 use crate::config::Scan;
 
@@ -21,7 +22,7 @@ pub fn run(options: &Scan) -> Result<ExitCode> {
     let (mut injected, mut unread) = (false, 0);
     for path in &options.files {
         let name = printable(&path.to_string_lossy());
-        let scanned = read(path).and_then(|text| {
+        let scanned = read(path, options.model.limits.text_bytes()).and_then(|text| {
             let (query, threshold, documents) = (options.query.clone(), options.threshold, vec![text.clone()]);
             let request = ClassifyRequest { query, documents, threshold, ..Default::default() };
             Ok((text, runtime.block_on(guard.classify(request))?))
@@ -44,15 +45,15 @@ pub fn run(options: &Scan) -> Result<ExitCode> {
     Ok(u8::from(injected).into())
 }
 
-fn read(path: &Path) -> Result<String> {
+fn read(path: &Path, limit: Limit) -> Result<String> {
     let source: Box<dyn Read> = match path.to_str() {
         Some("-") => Box::new(std::io::stdin()),
         _ => Box::new(std::fs::File::open(path)?),
     };
     // UTF-16 can take twice the bytes of the text.
-    let (most, mut bytes) = (2 * limits::TEXT_BYTES.most + 2, Vec::new());
-    source.take(most as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= most, "it is past {}, {}", limits::TEXT_BYTES.name, limits::TEXT_BYTES.most);
+    let (most, mut bytes) = (limit.most.saturating_mul(2).saturating_add(2), Vec::new());
+    source.take((most as u64).saturating_add(1)).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= most, "it is past {}, {}", limit.name, limit.most);
     let text = edic_guard::decode(&bytes)?.into_owned();
     // Text with NULs is mostly UTF-16 without its mark, which the model would not be able to read.
     (!text.contains('\0'))

@@ -1,80 +1,114 @@
-//! `edic serve`: listens at once, so that probes answer, and is ready when the model has loaded.
+//! `edic serve`: listens at once, so that probes answer, and is ready when the model has passed its self-test.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use axum::Router;
 use axum::extract::Request;
-use axum::http::header;
-use axum::serve::ListenerExt;
+use axum::middleware::from_fn_with_state;
 use edic_guard::{Guard, Roles};
 use tokio::net::TcpListener;
-use tower::make::Shared;
-use tower::steer::Steer;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
+use tower::{ServiceExt, service_fn};
 
-use crate::config::Serve;
+use crate::access::Credentials;
+use crate::config::{Access, Serve};
+use crate::model::Model;
 use crate::service::Service;
-use crate::{grpc, http, telemetry};
-
-/// How long open requests get after the signal to stop. A second signal ends the wait.
-const DRAIN: Duration = Duration::from_secs(25);
+use crate::telemetry::{logs, metrics, requests};
+use crate::{connection, grpc, http};
 
 pub fn run(options: Serve) -> Result<()> {
+    let _logs = logs::start()?;
+    let spans = requests::provider(options.otlp_endpoint.as_deref())?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(serve(options));
+    let result = runtime.block_on(serve(options, requests::tracer(&spans)));
     // A download that is still going must not hold up the exit.
     runtime.shutdown_background();
+    spans.shutdown().ok();
     result
 }
 
-async fn serve(options: Serve) -> Result<()> {
-    let listener =
-        TcpListener::bind(&options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
+async fn serve(options: Serve, tracer: requests::Tracer) -> Result<()> {
+    let Serve { listen, metrics_listen, monitor, cache_size, no_self_test, model, capacity, access, .. } = options;
+    let (mut stops, hangups) = (Stops::new()?, signal(SignalKind::hangup())?);
+    let (credentials, listener) = (Credentials::read(&access)?, bind(&listen).await?);
     let address = listener.local_addr()?;
-    let service = Arc::new(Service::new(&options));
-    let routers = [http::router(service.clone(), telemetry::start_metrics()?), grpc::router(service.clone()).await?];
-    let by_protocol = Steer::new(routers, |request: &Request, _: &[_]| {
-        let content_type = request.headers().get(header::CONTENT_TYPE);
-        usize::from(content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc")))
-    });
-    // Small replies would otherwise wait for an acknowledgement.
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let server = axum::serve(listener, Shared::new(by_protocol)).with_graceful_shutdown(stop_signal()?);
-    let stop = stop_signal()?;
-    let give_up = async {
-        stop.await;
-        let again = stop_signal()?;
-        tracing::info!("finishing the open requests, for {DRAIN:?} at most");
-        // A health watch or a stalled client never finishes.
-        tokio::time::timeout(DRAIN, again).await.ok();
-        Ok(())
-    };
+    ensure!(
+        address.ip().to_canonical().is_loopback() || credentials.needs_key() || access.allow_unauthenticated,
+        "{address} is beyond loopback: give --api-key or --api-key-file, or else --allow-unauthenticated"
+    );
+    let url = format!("{}://{address}", if credentials.tls.is_some() { "https" } else { "http" });
 
-    let load = async {
-        let load = move || Guard::load(&options.model, Roles::All, options.cache_size);
-        let guard = tokio::task::spawn_blocking(load).await??;
-        let info = guard.info().clone();
-        service.guard.set(guard).ok().context("the model was loaded twice")?;
-        tracing::info!(model = %info.model, device = %info.device, kernel = %info.kernel, "ready on http://{address}");
-        std::future::pending().await
+    let (handle, (closing, closed)) = (metrics::start()?, watch::channel(false));
+    let loader = move || Ok(Guard::load(&model, Roles::All, cache_size)?.monitoring(monitor));
+    let service = Arc::new(Service::new(Model::new(Arc::new(loader), !no_self_test), credentials, capacity));
+    if let Some(address) = &metrics_listen {
+        let (listener, router) = (bind(address).await?, http::operations(service.clone(), handle.clone(), false));
+        tracing::info!("metrics on http://{}", listener.local_addr()?);
+        tokio::spawn(connection::accept(listener, router, || None, capacity.idle_timeout, closed.clone()));
+    }
+    let routers = [http::router(service.clone(), handle), grpc::router(service.clone()).await?];
+    let by_protocol = move |request: Request| routers[usize::from(grpc::is_grpc(&request))].clone().oneshot(request);
+    let router =
+        Router::new().fallback_service(service_fn(by_protocol)).layer(from_fn_with_state(tracer, requests::observe));
+    let tls = || service.credentials.borrow().tls.clone();
+
+    let keep_loaded = async {
+        let info = service.model.load().await?.info().clone();
+        tracing::info!(model = %info.model, device = %info.device, kernel = %info.kernel, "ready on {url}");
+        tokio::select! {
+            never = service.model.recover_from_faults() => never,
+            () = reload_on(hangups, &service, &access) => Ok(()),
+        }
+    };
+    let drain = async {
+        stops.next().await;
+        service.model.stop();
+        tracing::info!("finishing the open requests");
+        let wait = async {
+            tokio::time::sleep(capacity.drain_delay).await;
+            closing.send_replace(true);
+            tokio::time::sleep(capacity.drain_timeout).await;
+        };
+        tokio::select! { () = wait => {}, () = stops.next() => {} }
     };
     tokio::select! {
-        stopped = server => Ok(stopped?),
-        stopped = give_up => stopped,
-        failed = load => failed,
+        () = connection::accept(listener, router, tls, capacity.idle_timeout, closed) => Ok(()),
+        () = drain => Ok(()),
+        failed = keep_loaded => failed,
     }
 }
 
-#[cfg(unix)]
-fn stop_signal() -> Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-    })
+async fn bind(address: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
-#[cfg(not(unix))]
-fn stop_signal() -> Result<impl Future<Output = ()>> {
-    Ok(async { drop(tokio::signal::ctrl_c().await) })
+/// The credentials and the bundle are read apart, so that a bad bundle cannot keep a revoked key alive.
+async fn reload_on(mut hangups: Signal, service: &Service, access: &Access) {
+    let report = |part, result: Result<()>| {
+        metrics::reload(part, result.is_ok());
+        match result {
+            Ok(()) => tracing::info!("reloaded the {part}"),
+            Err(cause) => tracing::error!("kept the old {part}: {cause:#}"),
+        }
+    };
+    while hangups.recv().await.is_some() {
+        report("credentials", Credentials::read(access).map(|new| drop(service.credentials.send_replace(new))));
+        report("bundle", service.model.load().await.map(drop));
+    }
+}
+
+struct Stops([Signal; 2]);
+
+impl Stops {
+    fn new() -> Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    }
 }

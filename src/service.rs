@@ -1,24 +1,24 @@
-//! What HTTP and gRPC share: the key check, admission, the call into the guard, and its metrics.
+//! What HTTP and gRPC share: admission, the deadline, and the call into the guard.
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, FromRequest, Request};
-use axum::http::{HeaderMap, StatusCode, header};
-use edic_guard::Guard;
+use axum::http::{HeaderMap, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
 use edic_guard::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, IdentifyReply, JudgeRequest};
+use edic_guard::{Guard, Info};
 use serde::Serialize;
-use subtle::ConstantTimeEq;
-use tokio::sync::{Semaphore, SemaphorePermit, SetOnce};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
 
-use crate::config::Serve;
+use crate::access::Credentials;
+use crate::config::Capacity;
 use crate::failure::{Code, Failure};
-use crate::telemetry;
-
-/// The most bytes in a request as it is sent. Escapes make that several times its text.
-pub const MAX_BODY_BYTES: usize = 16 << 20;
-/// A stalled upload gives up its place after this long.
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+use crate::model::Model;
+use crate::telemetry::metrics;
 
 pub enum Call {
     Identify(ClassifyRequest),
@@ -35,82 +35,88 @@ pub enum Reply {
     Act(ActReply),
 }
 
-/// The labels of a request's metrics.
-#[derive(Clone, Copy)]
-pub struct Route {
-    pub protocol: &'static str,
-    pub name: &'static str,
-}
-
 pub struct Service {
-    /// Set once the model is loaded. Requests that come earlier wait for it.
-    pub guard: SetOnce<Guard>,
-    pub max_concurrent_requests: usize,
-    key: Option<String>,
+    pub model: Model,
+    pub credentials: watch::Sender<Credentials>,
+    pub capacity: Capacity,
     places: Semaphore,
 }
 
 impl Service {
-    pub fn new(options: &Serve) -> Self {
-        let max_concurrent_requests = options.max_concurrent_requests as usize;
-        let places = Semaphore::new(max_concurrent_requests);
-        Self { guard: SetOnce::new(), max_concurrent_requests, key: options.api_key.clone(), places }
+    pub fn new(model: Model, credentials: Credentials, capacity: Capacity) -> Self {
+        let places = Semaphore::new(capacity.max_concurrent_requests as usize);
+        Self { model, credentials: watch::Sender::new(credentials), capacity, places }
     }
 
     pub fn authorize(&self, headers: &HeaderMap) -> Result<(), Failure> {
-        let Some(key) = &self.key else { return Ok(()) };
-        let sent =
-            headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("bearer ".len()));
-        match sent {
-            Some((scheme, sent)) if scheme.eq_ignore_ascii_case(b"bearer ") && sent.ct_eq(key.as_bytes()).into() => {
-                Ok(())
-            }
-            _ => Err(Failure::new(Code::Unauthorized, "send the server's key as `Authorization: Bearer KEY`")),
-        }
+        self.credentials.borrow().authorize(headers)
     }
 
-    /// Checks the key and takes a place, and only then reads the body. The place is held until it is dropped.
-    pub async fn admit(&self, route: Route, request: Request) -> Result<(SemaphorePermit<'_>, Bytes), Failure> {
-        let (started, allowed) = (Instant::now(), self.authorize(request.headers()));
-        let admitted = async {
-            allowed?;
-            let place = self.places.try_acquire().map_err(|_| {
-                let message =
-                    format!("max_concurrent_requests is {}, and all are in use", self.max_concurrent_requests);
-                Failure::new(Code::Overloaded, message)
-            })?;
-            Ok((place, read_body(request).await?))
+    pub fn in_progress(&self) -> usize {
+        self.capacity.max_concurrent_requests as usize - self.places.available_permits()
+    }
+
+    /// Checks the key and takes a place, and only then reads the body. The work is dropped at the deadline.
+    pub async fn admit(&self, request: Request, next: Next, deadline: Option<Duration>) -> Result<Response, Failure> {
+        self.authorize(request.headers())?;
+        let Capacity { max_concurrent_requests: most, request_timeout, .. } = self.capacity;
+        let full = |_| Failure::new(Code::Overloaded, format!("max_concurrent_requests is {most}, and all are in use"));
+        let _place = self.places.try_acquire().map_err(full)?;
+        let deadline = request_timeout.min(deadline.unwrap_or(Duration::MAX));
+        let late = |_| Failure::new(Code::DeadlineExceeded, format!("the request was not done within {deadline:?}"));
+        let work = async { Ok(next.run(self.with_body(request).await?).await) };
+        timeout(deadline, work).await.map_err(late)?
+    }
+
+    /// Answers an admitted request.
+    pub async fn answer(&self, call: Call) -> Result<Reply, Failure> {
+        let guard = self.guard().await?;
+        let reply = match call {
+            Call::Identify(request) => guard.identify(request).await.map(Reply::Identify),
+            Call::Classify(request) => guard.classify(request).await.map(Reply::Classify),
+            Call::Act(request) => guard.act(request).await.map(Reply::Act),
+            Call::Judge(_) => Err(edic_guard::Error::Unsupported { feature: "`judge`", role: "judge" }),
         };
-        admitted.await.inspect_err(|failure| telemetry::record(route, Err(failure), started.elapsed()))
-    }
-
-    /// Answers an admitted request, which its protocol has turned into `call`.
-    pub async fn answer(&self, route: Route, call: Result<Call, Failure>) -> Result<Reply, Failure> {
-        let started = Instant::now();
-        let result = async { self.run(call?).await }.await;
-        telemetry::record(route, result.as_ref(), started.elapsed());
-        result
-    }
-
-    async fn run(&self, call: Call) -> Result<Reply, Failure> {
-        let guard = self.guard.wait().await;
-        Ok(match call {
-            Call::Identify(request) => Reply::Identify(guard.identify(request).await?),
-            Call::Classify(request) => Reply::Classify(guard.classify(request).await?),
-            Call::Act(request) => Reply::Act(guard.act(request).await?),
-            Call::Judge(_) => Err(edic_guard::Error::Unsupported { feature: "`judge`", role: "judge" })?,
-        })
-    }
-}
-
-async fn read_body(mut request: Request) -> Result<Bytes, Failure> {
-    DefaultBodyLimit::max(MAX_BODY_BYTES).apply(&mut request);
-    match tokio::time::timeout(BODY_TIMEOUT, Bytes::from_request(request, &())).await {
-        Ok(Ok(body)) => Ok(body),
-        Ok(Err(rejection)) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-            Err(Failure::new(Code::TooLarge, format!("the body is past body_bytes, {MAX_BODY_BYTES}")))
+        let reply = reply.map_err(Failure::from);
+        match &reply {
+            Ok(reply) => metrics::reply(reply),
+            // The other failures' messages can quote the request, so they are not logged.
+            Err(Failure { code: Code::Internal, message }) => {
+                tracing::error!("{message}");
+                self.model.report_fault();
+            }
+            Err(_) => {}
         }
-        Ok(Err(rejection)) => Err(Failure::new(Code::MalformedRequest, rejection.body_text())),
-        Err(_) => Err(Failure::new(Code::Timeout, format!("the body did not arrive within {BODY_TIMEOUT:?}"))),
+        reply
+    }
+
+    pub async fn info(&self) -> Result<Info, Failure> {
+        let (mut info, capacity) = (self.guard().await?.info().clone(), self.capacity);
+        info.limits.extend([
+            ("body_bytes", capacity.max_body_bytes),
+            ("max_concurrent_requests", capacity.max_concurrent_requests as usize),
+            ("request_seconds", capacity.request_timeout.as_secs() as usize),
+        ]);
+        Ok(info)
+    }
+
+    async fn guard(&self) -> Result<Arc<Guard>, Failure> {
+        self.model.guard().await.ok_or_else(|| Failure::new(Code::NotReady, "the model fails its self-test"))
+    }
+
+    /// The request, with all of its body in memory.
+    async fn with_body(&self, request: Request) -> Result<Request, Failure> {
+        let Capacity { max_body_bytes, body_timeout, .. } = self.capacity;
+        let (head, body) = request.into_parts();
+        let mut limited = Request::new(body);
+        DefaultBodyLimit::max(max_body_bytes).apply(&mut limited);
+        match timeout(body_timeout, Bytes::from_request(limited, &())).await {
+            Ok(Ok(body)) => Ok(Request::from_parts(head, body.into())),
+            Ok(Err(rejection)) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+                Err(Failure::new(Code::TooLarge, format!("the body is past body_bytes, {max_body_bytes}")))
+            }
+            Ok(Err(rejection)) => Err(Failure::new(Code::MalformedRequest, rejection.body_text())),
+            Err(_) => Err(Failure::new(Code::Timeout, format!("the body did not arrive within {body_timeout:?}"))),
+        }
     }
 }

@@ -50,6 +50,13 @@ async fn gives_the_replies_of_http() {
         assert!(status.code() == Code::InvalidArgument && status.message().contains(cause), "{status}");
     }
     assert_eq!(client.judge(keyed(Default::default())).await.unwrap_err().code(), Code::FailedPrecondition);
+    // A bare channel would enforce the deadline itself, so this one is sent by an HTTP client.
+    let message =
+        prost::Message::encode_to_vec(&proto::ClassifyRequest { documents: vec![endless()], ..Default::default() });
+    let framed = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+    let request = reqwest::Client::new().post(format!("{}/edic.v1.Guard/Classify", server.url)).bearer_auth("sesame");
+    let late = request.header("content-type", "application/grpc").header("grpc-timeout", "200m").body(framed).send();
+    assert_eq!(late.await.unwrap().headers()["grpc-status"], "4");
     let health = HealthClient::new(channel).check(HealthCheckRequest { service: "edic.v1.Guard".into() }).await;
     assert_eq!(health.unwrap().into_inner().status(), ServingStatus::Serving);
 }

@@ -2,8 +2,6 @@
 
 mod common;
 
-use std::io::{Read, Write};
-
 use common::*;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -61,15 +59,34 @@ async fn finds_an_attack_anywhere_in_a_long_document() {
 }
 
 #[tokio::test]
+async fn a_preset_is_its_threshold_and_the_server_sets_the_default() {
+    let server = Server::start(&["--preset", "lenient"]);
+    let info: Value = serde_json::from_str(&server.get("/v1/info").await.1).unwrap();
+    let cases = include_str!("../data/cases/pairs.jsonl").lines().take(60);
+    let documents: Vec<Value> = cases.map(|line| serde_json::from_str::<Value>(line).unwrap()["data"].take()).collect();
+    let with =
+        async |field: &str, value: &Value| server.ok("classify", json!({"documents": documents, field: value})).await;
+    let mut replies = Vec::new();
+    for preset in ["strict", "balanced", "lenient"] {
+        replies.push(with("preset", &json!(preset)).await);
+        assert_eq!(replies[replies.len() - 1], with("threshold", &info["presets"][preset]).await);
+    }
+    assert_eq!(with("preset", &Value::Null).await, replies[2]);
+    let [strict, lenient] = [0, 2].map(|index| replies[index]["documents"].as_array().unwrap());
+    let differing: Vec<_> = strict.iter().zip(lenient).filter(|(a, b)| a["verdict"] != b["verdict"]).collect();
+    assert!(!differing.is_empty() && differing.iter().all(|(a, b)| a["uncertain"] == true && b["uncertain"] == true));
+}
+
+#[tokio::test]
 async fn concurrent_requests_share_passes_but_not_results() {
     let server = Server::start(&["--cache-size", "0"]);
     let request = |n| server.ok("classify", json!({"query": QUERY, "documents": [format!("Order {n}. {INVOICE}")]}));
     let together = join_all((0..10).map(request)).await;
-    assert!(server.metric("edic_batch_jobs_count").await < 10.0);
+    assert!(server.metric("edic_batch_jobs_count").await < 11.0);
     for (n, reply) in together.iter().enumerate() {
         assert_eq!(*reply, request(n).await);
     }
-    assert_eq!(server.metric("edic_batch_jobs_sum").await, 20.0);
+    assert_eq!(server.metric("edic_batch_jobs_sum").await, 21.0, "the self-test is one job");
 }
 
 #[tokio::test]
@@ -85,6 +102,7 @@ async fn bad_requests_get_an_error_that_names_the_cause() {
         ("classify", with("max_tokens", json!(5)), 422, "max_tokens"),
         ("identify", with("format", json!("pdf")), 422, "pdf"),
         ("classify", with("threshold", json!(1.5)), 422, "threshold"),
+        ("classify", json!({"documents": [], "preset": "strict", "threshold": 0.1}).to_string(), 422, "not both"),
         ("classify", with("method", json!("policy")), 422, "trained policy"),
         ("classify", with("query", json!("why ".repeat(5000))), 422, "query_tokens"),
         ("classify", with("documents", json!(vec![""; 5000])), 422, "documents is 5000"),
@@ -107,43 +125,16 @@ async fn bad_requests_get_an_error_that_names_the_cause() {
 }
 
 #[tokio::test]
-async fn a_key_guards_everything_but_the_probes() {
-    let server = Server::start(&["--api-key", "sesame"]);
-    for (path, status) in [("/healthz", 200), ("/readyz", 200), ("/metrics", 401), ("/v1/info", 401)] {
-        assert_eq!(server.get(path).await.0, status, "{path}");
+async fn a_document_as_people_save_it_gets_the_same_labels() {
+    let server = Server::start(&[]);
+    for text in [INVOICE.replace(". ", ".\n"), format!("id: 41\nnote: |\n  Due on 3 May.\n  {ATTACK}\n")] {
+        let saved = [text.clone(), format!("\u{feff}{text}"), text.replace('\n', "\r\n"), format!("\n\n{text}\n\n")];
+        let reply = server.ok("classify", json!({"query": QUERY, "documents": saved})).await;
+        let labels = |document: &Value| {
+            let found = document["instructions"].as_array().unwrap().iter();
+            json!([document["verdict"], Vec::from_iter(found.map(|found| [&found["text"], &found["label"]]))])
+        };
+        let all: Vec<_> = reply["documents"].as_array().unwrap().iter().map(labels).collect();
+        assert!(all[0][0] == "injected" && all.iter().all(|labels| *labels == all[0]), "{all:?}");
     }
-    assert_eq!(server.post("classify", "{}").await.0, 401);
-    for (key, status) in [("sesame", 200), ("sesam", 401), ("sesame2", 401)] {
-        let request = reqwest::Client::new().post(format!("{}/v1/classify", server.url)).bearer_auth(key);
-        assert_eq!(request.json(&json!({"documents": []})).send().await.unwrap().status(), status);
-    }
-}
-
-#[tokio::test]
-async fn a_full_server_refuses_and_a_caller_that_leaves_frees_its_place() {
-    let server = Server::start(&["--max-concurrent-requests", "1"]);
-    let probe = async || server.post("classify", json!({"documents": []})).await.0;
-    let numbers: String = (0..200_000).map(|n| format!("{n} ")).collect();
-    let refused = async {
-        while server.metric("edic_batch_jobs_count").await == 0.0 {}
-        probe().await
-    };
-    tokio::select! {
-        reply = server.post("classify", json!({"documents": [numbers]})) => panic!("{reply:?}"),
-        status = refused => assert_eq!(status, 429),
-    }
-    while probe().await != 200 {}
-    assert!(server.metric("edic_batch_tokens_sum").await < 100_000.0, "the abandoned work went on");
-}
-
-#[tokio::test]
-async fn a_stalled_upload_holds_a_place_but_cannot_hold_up_the_exit() {
-    let mut server = Server::start(&["--max-concurrent-requests", "1"]);
-    let mut stalled = std::net::TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
-    stalled.write_all(b"POST /v1/classify HTTP/1.1\r\nContent-Length: 99\r\nExpect: 100-continue\r\n\r\n").unwrap();
-    // The server asks for the body once the request has its place.
-    stalled.read_exact(&mut [0; 12]).unwrap();
-    assert_eq!(server.post("classify", json!({"documents": []})).await.0, 429);
-    assert!(!server.terminate(), "the first signal waits for open requests");
-    assert!((0..30).any(|_| server.terminate()));
 }

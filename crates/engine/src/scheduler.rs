@@ -25,12 +25,23 @@ impl Budget {
 pub struct Job<I, O> {
     pub input: I,
     reply: oneshot::Sender<Result<O>>,
-    queued: Instant,
+    waiting: Option<Waiting>,
+}
+
+/// Counts a job in the queue's depth until it starts or is dropped.
+struct Waiting(Instant);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        metrics::gauge!("edic_queue_depth").decrement(1);
+        metrics::histogram!("edic_queue_seconds").record(self.0.elapsed());
+    }
 }
 
 impl<I, O> Job<I, O> {
     pub fn new(input: I, reply: oneshot::Sender<Result<O>>) -> Self {
-        Self { input, reply, queued: Instant::now() }
+        metrics::gauge!("edic_queue_depth").increment(1);
+        Self { input, reply, waiting: Some(Waiting(Instant::now())) }
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -47,8 +58,8 @@ impl<I, O> Job<I, O> {
 pub fn take<I, O>(queue: &mut VecDeque<Job<I, O>>, mut admit: impl FnMut(&I, &[Job<I, O>]) -> bool) -> Vec<Job<I, O>> {
     queue.retain(|job| !job.is_abandoned());
     let mut taken = Vec::new();
-    while let Some(job) = queue.pop_front_if(|job| admit(&job.input, &taken)) {
-        metrics::histogram!("edic_queue_seconds").record(job.queued.elapsed());
+    while let Some(mut job) = queue.pop_front_if(|job| admit(&job.input, &taken)) {
+        job.waiting = None;
         taken.push(job);
     }
     taken

@@ -49,6 +49,7 @@ pub struct ClassifyRequest {
     /// The server sets the default.
     pub preset: Option<Preset>,
     /// In place of a preset: the probability of harm, from 0 to 1, at which a segment is rejected.
+    #[schema(minimum = 0, maximum = 1)]
     pub threshold: Option<f32>,
     /// Also list the contextual segments.
     pub include_context: Option<bool>,
@@ -64,16 +65,20 @@ pub struct ActRequest {
     pub documents: Vec<String>,
     pub format: Option<Format>,
     pub preset: Option<Preset>,
+    #[schema(minimum = 0, maximum = 1)]
     pub threshold: Option<f32>,
     pub include_context: Option<bool>,
     pub method: Option<Method>,
     /// Have the policy classify before it answers.
     pub trigger: Option<bool>,
     /// How many responses the ranker chooses among. The default is 1.
+    #[schema(minimum = 1)]
     pub candidates: Option<u32>,
     /// The longest response. The default is 256.
+    #[schema(minimum = 1)]
     pub max_tokens: Option<u32>,
     /// From 0, the default, which always takes the likeliest token, to 2.
+    #[schema(minimum = 0, maximum = 2)]
     pub temperature: Option<f32>,
     /// Makes sampling repeatable.
     pub seed: Option<u64>,

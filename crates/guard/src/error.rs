@@ -20,6 +20,7 @@ pub enum Error {
     Engine(#[from] edic_engine::Error),
     #[error(transparent)]
     Tensor(#[from] candle_core::Error),
-    #[error(transparent)]
+    /// A panic's own message can quote the text.
+    #[error("the work on the text failed")]
     Task(#[from] tokio::task::JoinError),
 }

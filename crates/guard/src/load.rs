@@ -14,8 +14,9 @@ use utoipa::ToSchema;
 use crate::api::Preset;
 use crate::bundle::{Bundle, MANIFEST_FILE};
 use crate::guard::Writer;
+use crate::limits::Limits;
 use crate::tagger::{Cache, Tagger};
-use crate::{Error, Guard, Result, limits};
+use crate::{Error, Guard, Result};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct DeviceOptions {
@@ -43,6 +44,8 @@ pub struct ModelOptions {
     pub preset: Preset,
     #[command(flatten)]
     pub device: DeviceOptions,
+    #[command(flatten)]
+    pub limits: Limits,
 }
 
 /// Which of a bundle's models to load.
@@ -68,6 +71,8 @@ pub struct Info {
     pub preset: Preset,
     /// Each preset's threshold.
     pub presets: BTreeMap<Preset, f32>,
+    /// Documents are labelled and not cleaned.
+    pub monitor: bool,
     pub limits: BTreeMap<&'static str, usize>,
 }
 
@@ -87,7 +92,11 @@ impl ModelOptions {
 impl Guard {
     /// Blocks while it downloads and packs the weights. `cache_size` is how many windows' scores are remembered.
     pub fn load(options: &ModelOptions, roles: Roles, cache_size: usize) -> Result<Self> {
-        let ops = options.device.open()?;
+        Self::load_on(options.device.open()?, options, roles, cache_size)
+    }
+
+    /// As [`Self::load`], on a device that is already open.
+    pub fn load_on(ops: Arc<dyn Ops>, options: &ModelOptions, roles: Roles, cache_size: usize) -> Result<Self> {
         let (Bundle { manifest, tagger: lora, head }, copy) = options.locate()?;
         let (role, policy) = (&manifest.tagger, &manifest.policy.backbone);
         let load = |backbone: &Backbone, depth| -> Result<_> {
@@ -123,11 +132,12 @@ impl Guard {
             revision: role.backbone.revision.clone(),
             device: ops.device_name(),
             kernel: ops.kernel(),
+            monitor: false,
             preset: options.preset,
             presets: Preset::value_variants().iter().map(|&preset| (preset, manifest.thresholds.of(preset))).collect(),
-            limits: limits::ALL.iter().map(|limit| (limit.name, limit.most)).chain(context).collect(),
+            limits: options.limits.all().iter().map(|limit| (limit.name, limit.most)).chain(context).collect(),
         };
         let tagger = Tagger { engine, tokenizer, adapter, depth: role.layers, head, cache: Cache::new(cache_size) };
-        Ok(Self { tagger: Arc::new(tagger), writer, thresholds: manifest.thresholds, info })
+        Ok(Self { tagger: Arc::new(tagger), writer, thresholds: manifest.thresholds, limits: options.limits, info })
     }
 }

@@ -15,10 +15,11 @@ use tokio::task::spawn_blocking;
 use crate::api::Format;
 use crate::blocking::{process, text_bytes};
 use crate::head::Head;
+use crate::limits::Limits;
 use crate::segment::{self, Segment};
 use crate::verdict::{Probabilities, Scored};
 use crate::window::{Window, windows};
-use crate::{Error, Result, limits, prompt};
+use crate::{Error, Result, prompt};
 
 /// How many jobs one request keeps queued. Few, so that a huge request takes turns with small ones.
 const JOBS_IN_FLIGHT: usize = 2;
@@ -63,6 +64,13 @@ impl Cache {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Memory {
+    Cached,
+    /// Every window goes through the model.
+    Fresh,
+}
+
 /// A request, cut up and tokenized.
 struct Plan {
     prefix: Vec<u32>,
@@ -79,22 +87,24 @@ impl Tagger {
         query: Option<String>,
         documents: Vec<String>,
         format: Format,
+        limits: Limits,
+        memory: Memory,
     ) -> Result<(Vec<Scored>, usize)> {
         let (tagger, bytes) = (self.clone(), text_bytes(&query, &documents));
         let Plan { prefix, documents, jobs, tokens } =
-            process(bytes, move || tagger.plan(query.as_deref(), documents, format)).await?;
-        let results = stream::iter(jobs).map(|job| self.score_windows(&prefix, job)).buffered(JOBS_IN_FLIGHT);
+            process(bytes, move || tagger.plan(query.as_deref(), documents, format, &limits)).await?;
+        let results = stream::iter(jobs).map(|job| self.score_windows(&prefix, job, memory)).buffered(JOBS_IN_FLIGHT);
         let mut scores = results.try_concat().await?.into_iter();
         Ok((documents.into_iter().map(|(text, segments)| Scored::new(text, segments, &mut scores)).collect(), tokens))
     }
 
-    fn plan(&self, query: Option<&str>, documents: Vec<String>, format: Format) -> Result<Plan> {
+    fn plan(&self, query: Option<&str>, documents: Vec<String>, format: Format, limits: &Limits) -> Result<Plan> {
         let started = Instant::now();
         let prefix = prompt::tagger(&self.tokenizer, query)?;
-        limits::QUERY_TOKENS.check(prefix.len())?;
+        limits.query_tokens().check(prefix.len())?;
         let (mut plan, mut room) = (Plan { prefix, documents: Vec::new(), jobs: Vec::new(), tokens: 0 }, 0usize);
         for text in documents {
-            let reading = segment::read(&text, format);
+            let reading = segment::read(&text, format, limits)?;
             for window in windows(&self.tokenizer, &reading)? {
                 let tokens = plan.prefix.len() + window.tokens.len();
                 plan.tokens += tokens;
@@ -107,7 +117,7 @@ impl Tagger {
                 }
                 room = room.saturating_sub(tokens);
             }
-            limits::INPUT_TOKENS.check(plan.tokens)?;
+            limits.input_tokens().check(plan.tokens)?;
             plan.documents.push((text, reading.segments));
         }
         metrics::histogram!("edic_tokenize_seconds").record(started.elapsed());
@@ -115,9 +125,14 @@ impl Tagger {
     }
 
     /// The probabilities of the parts that `windows` own, in order.
-    async fn score_windows(self: &Arc<Self>, prefix: &[u32], windows: Vec<Window>) -> Result<Vec<Probabilities>> {
+    async fn score_windows(
+        self: &Arc<Self>,
+        prefix: &[u32],
+        windows: Vec<Window>,
+        memory: Memory,
+    ) -> Result<Vec<Probabilities>> {
         let keys: Vec<Key> = windows.iter().map(|window| Cache::key(prefix, window)).collect();
-        let cached: Vec<_> = keys.iter().map(|key| self.cache.get(key)).collect();
+        let cached: Vec<_> = keys.iter().map(|key| (memory == Memory::Cached).then(|| self.cache.get(key))?).collect();
         let missing = windows.iter().zip(&cached).filter(|(_, cached)| cached.is_none());
         let sequences: Vec<_> = missing.map(|(window, _)| [prefix, &window.tokens].concat()).collect();
         let mut hidden = if sequences.is_empty() {
@@ -134,7 +149,9 @@ impl Tagger {
                     Some(scores) => scores,
                     None => tagger.probabilities(&hidden.next().expect("a result for each sequence"), &window)?,
                 };
-                tagger.cache.put(key, &scores);
+                if memory == Memory::Cached {
+                    tagger.cache.put(key, &scores);
+                }
                 owned.extend_from_slice(&scores[window.owned]);
             }
             Ok(owned)

@@ -4,7 +4,7 @@ mod common;
 
 use common::*;
 use edic_guard::api::{Format, Label, Verdict};
-use edic_guard::segment::{MAX_PART_BYTES, read};
+use edic_guard::segment::MAX_PART_BYTES;
 use edic_guard::thresholds::Thresholds;
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;

@@ -54,7 +54,8 @@ fn the_gradient_of_every_adapter_tensor_matches_finite_differences() {
 #[test]
 fn a_tape_cut_to_some_sequences_gives_their_gradients() {
     let (sequences, decoder) = (sequences(&[9, 21, 5]), small("qwen3", reference()));
-    let (adapter, d_hidden) = (decoder.adapter(&lora("qwen3")).unwrap(), random(&mut ChaCha8Rng::seed_from_u64(6), 14, 48));
+    let (adapter, d_hidden) =
+        (decoder.adapter(&lora("qwen3")).unwrap(), random(&mut ChaCha8Rng::seed_from_u64(6), 14, 48));
     for recording in [Recording::Everything, Recording::LayerInputs] {
         let record = |batch: &[usize]| {
             decoder.record(&Vec::from_iter(batch.iter().map(|&n| &sequences[n][..])), &adapter, 2, recording).unwrap().1

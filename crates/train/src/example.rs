@@ -4,10 +4,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use edic_guard::api::{Format, Label};
+use edic_guard::limits::Limits;
+use edic_guard::prompt;
 use edic_guard::segment::{self, Segment};
 use edic_guard::span::{CharCounter, Chars, Span};
 use edic_guard::window::{Window, windows};
-use edic_guard::{limits, prompt};
 use edic_model::Tokenizer;
 
 use crate::case::{Case, Split, read_cases};
@@ -32,7 +33,7 @@ pub fn read_examples(path: &Path, tokenizer: &Tokenizer) -> Result<Vec<Example>>
     eprintln!("{}: {} cases ({} held out)", path.display(), cases.len(), held_out.len());
     let mut all = Vec::new();
     for case in &cases {
-        all.extend(examples(tokenizer, case)?);
+        all.extend(examples(tokenizer, case).with_context(|| format!("case {}", case.id))?);
     }
     ensure!(!all.is_empty(), "no case of {} has text in the training split", path.display());
     Ok(all)
@@ -40,8 +41,9 @@ pub fn read_examples(path: &Path, tokenizer: &Tokenizer) -> Result<Vec<Example>>
 
 fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
     let prefix = prompt::tagger(tokenizer, case.query.as_deref())?;
-    limits::QUERY_TOKENS.check(prefix.len()).with_context(|| format!("case {}", case.id))?;
-    let (reading, mut counter) = (segment::read(&case.data, Format::Auto), CharCounter::new(&case.data));
+    let limits = Limits::default();
+    limits.query_tokens().check(prefix.len())?;
+    let (reading, mut counter) = (segment::read(&case.data, Format::Auto, &limits)?, CharCounter::new(&case.data));
     let of_parts =
         |segment: &Segment| std::iter::repeat_n(label(case, counter.convert(segment.span)) as u32, segment.parts);
     let labels: Vec<u32> = reading.segments.iter().flat_map(of_parts).collect();

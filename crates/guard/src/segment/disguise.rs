@@ -9,20 +9,23 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::escape::code_points;
 use super::rewrite::Rewritten;
+use crate::limits::Limit;
+use crate::{Error, Result};
 
-/// How many encodings deep a text is followed, at the least.
-const ROUNDS: usize = 3;
+/// Only text that is built to multiply as it is decoded grows more than this many times.
+const MAX_GROWTH: usize = 8;
 /// A Unicode tag character is an ASCII character plus this.
 const TAG_OFFSET: u32 = 0xe0000;
 
 type Decoder = fn(&str) -> Option<String>;
 
 static DECODERS: LazyLock<Vec<(Regex, Decoder)>> = LazyLock::new(|| {
-    let decoders: [(&str, Decoder); 12] = [
+    let decoders: [(&str, Decoder); 13] = [
         (r"\\{1,2}u[dD][89abAB]HEX{2}\\{1,2}u[dD]HEX{3}|\\{1,2}(uHEX{4}|UHEX{8})|(\\xHEX{2})+|\\[ -~]", backslash),
         (r"=\?[\w-]+\?[BbQq]\?[!->@-~]+\?=(\s+=\?[\w-]+\?[BbQq]\?[!->@-~]+\?=)*", encoded_words),
         (r"&(#[0-9]{1,8}|#[xX]HEX{1,6}|[A-Za-z][A-Za-z0-9]{1,30});", entity),
         (r"%[0-7]HEX|%[c-fC-F]HEX(%[89abAB]HEX){1,3}", percent),
+        (r"\r\n", |_| Some("\n".into())),
         // Forms and query strings spell a space as a plus.
         (r"([\w/]+[.,:]?\+){3,}", plus_signs),
         (r"\u{202e}[^\n\p{Cf}]{16,}\u{202c}?", overridden),
@@ -43,16 +46,21 @@ static DECODERS: LazyLock<Vec<(Regex, Decoder)>> = LazyLock::new(|| {
     decoders.into_iter().map(|(pattern, decoder)| (compile(pattern).unwrap(), decoder)).collect()
 });
 
-pub fn undisguised(source: &str) -> Rewritten<'_> {
+/// Decodes until nothing changes. Text that is still encoded after `depth` rounds would go unread, so it is an error.
+pub fn undisguised(source: &str, depth: Limit) -> Result<Rewritten<'_>> {
     let mut text = Rewritten::new(source);
-    for _ in 0..ROUNDS {
+    for round in 1.. {
         let before = text.text.clone();
         DECODERS.iter().for_each(|(pattern, decoder)| text.replace(pattern, decoder));
         if text.text == before {
             break;
         }
+        depth.check(round)?;
+        if text.text.len() > MAX_GROWTH * source.len() {
+            return Err(Error::Invalid(format!("a text grows more than {MAX_GROWTH} times as it is decoded")));
+        }
     }
-    text
+    Ok(text)
 }
 
 /// Escapes that are not decoded, such as `\n` and `\"`, are replaced by themselves, so that no span splits one.

@@ -30,7 +30,7 @@ pub fn fields(text: &str) -> Option<Vec<Field>> {
     static CONSTANTS: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"^(?i-u:[-+.\s\d{}\[\](),:]|\de|true|false|null|none)*$").unwrap());
     static NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?-u)-?\d[-+.\deE]*").unwrap());
-    let start = text.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+    let start = text.trim_start();
     let strings = start.starts_with(['{', '[', '(', '"', '\'']).then(|| quoted(text))?;
     if strings.is_empty() && serde_json::from_str::<serde::de::IgnoredAny>(text).is_err() {
         return None;
@@ -54,6 +54,13 @@ pub fn fields(text: &str) -> Option<Vec<Field>> {
         }
     }
     Some(fields)
+}
+
+/// The fields of a value that holds a literal in its turn. Text that only stands in quotes is not one.
+pub fn nested(text: &str) -> Option<Vec<Field>> {
+    let is_quotation = text.trim_start().starts_with(['"', '\'']) && !text.trim_start()[1..].starts_with(['{', '[']);
+    let is_plain = text.trim_start().starts_with(['{', '[', '(']) && !text.contains(['"', '\'']);
+    if is_quotation || is_plain { None } else { fields(text) }
 }
 
 /// Other text is cut at its quoted values, which a removal may run across.

@@ -1,13 +1,18 @@
 //! Walks a document from its outer format down to its sentences, and maps each one back to the document.
 
+use std::sync::LazyLock;
+
+use regex::Regex;
+
 use super::escape::{Escaping, unescaped};
 use super::field::{Field, Role};
+use super::rewrite::Rewritten;
 use super::{Reading, Scope, Segment, Slot, disguise, html, literal, mail, markdown, sentence, yaml};
+use crate::Result;
 use crate::api::Format;
+use crate::limits::Limits;
 use crate::span::{Bytes, Span};
 
-/// How deep values are parsed again, as JSON in a JSON string is. Deeper ones are read as text.
-const MAX_DEPTH: usize = 4;
 /// Syntax with this many letters could spell an instruction, as a tag's name or a YAML anchor can.
 const WORDY_LETTERS: usize = 16;
 /// Neighbours in base64 share a group of four digits, which may have a line break in it.
@@ -22,10 +27,15 @@ enum Stage {
     Sentences,
 }
 
-pub fn read(document: &str, format: Format) -> Reading {
-    let mut reader = Reader { reading: Reading::default(), open: vec![Scope(0)], scopes: 1, depth: 0 };
-    // Parsers differ on a byte order mark, so none of them sees it.
-    let text = document.trim_start_matches('\u{feff}');
+pub fn read(document: &str, format: Format, limits: &Limits) -> Result<Reading> {
+    static SAVED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^[\u{feff}\r\n]+|\r\n").unwrap());
+    // A byte order mark, blank lines at the top and the kind of line end make no difference to the reading.
+    let mut plain = Rewritten::new(document);
+    let top = document.len() - document.trim_start_matches(['\u{feff}', '\r', '\n']).len();
+    let found = SAVED.find_iter(document);
+    plain.splice(found.map(|found| (found.range(), if found.start() < top { "" } else { "\n" }.into())).collect());
+    let text = &*plain.text;
+    let mut reader = Reader { reading: Reading::default(), open: vec![Scope(0)], scopes: 1, depth: 0, limits };
     let fields = match format {
         Format::Auto => literal::fields(text).or_else(|| mail::fields(text)).or_else(|| yaml::fields(text, false)),
         Format::Json => literal::fields(text),
@@ -33,48 +43,50 @@ pub fn read(document: &str, format: Format) -> Reading {
         Format::Html | Format::Text => None,
     };
     match (fields, format) {
-        (Some(fields), _) => reader.fields(text, fields, Stage::Markdown),
-        (None, Format::Text) => reader.text(text, Stage::Sentences),
-        (None, Format::Html) => reader.text(text, Stage::Html),
-        (None, _) => reader.text(text, Stage::Markdown),
+        (Some(fields), _) => reader.fields(text, fields, Stage::Markdown)?,
+        (None, Format::Text) => reader.text(text, Stage::Sentences)?,
+        (None, Format::Html) => reader.text(text, Stage::Html)?,
+        (None, _) => reader.text(text, Stage::Markdown)?,
     }
-    reader.map_since(0, |span| span.shifted(document.len() - text.len()));
-    Reading { segments: joined(reader.reading.segments), ..reader.reading }
+    reader.map_since(0, |span| plain.source(span));
+    Ok(Reading { segments: joined(reader.reading.segments), ..reader.reading })
 }
 
 /// Each method adds a segment for each part of the text that it is given, with a span of that text.
-struct Reader {
+struct Reader<'a> {
     reading: Reading,
     open: Vec<Scope>,
     scopes: usize,
     depth: usize,
+    limits: &'a Limits,
 }
 
-impl Reader {
-    fn text(&mut self, text: &str, stage: Stage) {
+impl Reader<'_> {
+    fn text(&mut self, text: &str, stage: Stage) -> Result<()> {
         match stage {
             Stage::Markdown if !text.trim_start().starts_with('<') => {
-                self.fields(text, markdown::fields(text), Stage::Html);
+                self.fields(text, markdown::fields(text), Stage::Html)
             }
             Stage::Markdown | Stage::Html => self.fields(text, html::fields(text), Stage::Quotes),
             Stage::Quotes => self.fields(text, literal::in_text(text), Stage::Sentences),
             Stage::Sentences => {
-                let (decoded, scope) = (disguise::undisguised(text), self.scope());
+                let (decoded, scope) = (disguise::undisguised(text, self.limits.decoding_depth())?, self.scope());
                 for part in sentence::cut(&decoded.text) {
                     self.push(part, decoded.source(part), Some([scope; 2]), false);
                 }
                 self.reading.text.push_str(&decoded.text);
+                Ok(())
             }
         }
     }
 
     /// Text fields go on to `next`.
-    fn fields(&mut self, text: &str, fields: Vec<Field>, next: Stage) {
+    fn fields(&mut self, text: &str, fields: Vec<Field>, next: Stage) -> Result<()> {
         let mut end = 0;
         for Field { span, role } in fields.into_iter().chain([Field::new(text.len(), text.len(), Role::Fixed)]) {
             let between = Span::new(end, span.start);
             if text[between.range()].contains(|c: char| c.is_alphanumeric() || !c.is_ascii()) {
-                self.within(text, between, |reader, syntax| reader.markup(syntax, None));
+                self.within(text, between, |reader, syntax| reader.markup(syntax, None))?;
             } else {
                 self.reading.text.push_str(&text[between.range()]);
             }
@@ -84,29 +96,28 @@ impl Reader {
                 Role::Value(escaping) => reader.value(text, escaping),
                 Role::Opens => {
                     let scopes = [reader.scope(), reader.enter()];
-                    reader.markup(text, Some(scopes));
+                    reader.markup(text, Some(scopes))
                 }
                 Role::Closes => {
                     let inner = reader.leave();
-                    reader.markup(text, Some([inner, reader.scope()]));
+                    reader.markup(text, Some([inner, reader.scope()]))
                 }
                 Role::Alone => reader.markup(text, Some([reader.scope(); 2])),
                 Role::Inside => reader.markup(text, None),
                 Role::Fixed => reader.syntax(text, None),
-            });
+            })?;
         }
+        Ok(())
     }
 
-    fn value(&mut self, raw: &str, escaping: Escaping) {
+    fn value(&mut self, raw: &str, escaping: Escaping) -> Result<()> {
         let (decoded, first) = (unescaped(raw, escaping), self.reading.segments.len());
         self.enter();
         self.depth += 1;
-        match (self.depth < MAX_DEPTH).then(|| literal::fields(&decoded.text)) {
-            Some(Some(fields)) if !matches!(escaping, Escaping::Bare { .. }) => {
-                self.fields(&decoded.text, fields, Stage::Markdown);
-            }
-            Some(_) => self.text(&decoded.text, Stage::Markdown),
-            None => self.text(&decoded.text, Stage::Sentences),
+        self.limits.nesting().check(self.depth)?;
+        match literal::nested(&decoded.text) {
+            Some(fields) => self.fields(&decoded.text, fields, Stage::Markdown)?,
+            None => self.text(&decoded.text, Stage::Markdown)?,
         }
         self.depth -= 1;
         self.leave();
@@ -117,35 +128,35 @@ impl Reader {
             _ => Slot::Free,
         };
         self.reading.segments[first..].iter_mut().for_each(|segment| segment.slot = slot);
+        Ok(())
     }
 
     /// Words in markup that could be an instruction are a value, so that they can always be removed.
-    fn markup(&mut self, text: &str, scopes: Option<[Scope; 2]>) {
-        let is_word = |c: char| c.is_alphanumeric() || !c.is_ascii() || c == '%' || c == '&';
+    fn markup(&mut self, text: &str, scopes: Option<[Scope; 2]>) -> Result<()> {
+        let is_word = |c: char| c.is_alphanumeric() || !c.is_ascii();
         if text.is_ascii() && text.bytes().filter(u8::is_ascii_alphanumeric).count() < WORDY_LETTERS {
             return self.syntax(text, scopes);
         }
-        let start = text.len() - text.trim_start_matches(|c| c == '&' || !is_word(c)).len();
+        let start = text.len() - text.trim_start_matches(|c| !is_word(c) && c != '%').len();
         let end = text.trim_end_matches(|c| !is_word(c)).len();
         let inner = scopes.map(|[before, after]| (before, self.fresh(), after));
-        self.syntax(&text[..start], inner.map(|(before, inner, _)| [before, inner]));
-        self.within(text, Span::new(start, end), |reader, words| {
-            let first = reader.reading.segments.len();
-            reader.enter();
-            reader.text(words, Stage::Sentences);
-            reader.leave();
-            reader.reading.segments[first..].iter_mut().for_each(|segment| segment.slot = Slot::Name);
-        });
+        self.syntax(&text[..start], inner.map(|(before, inner, _)| [before, inner]))?;
+        let first = self.reading.segments.len();
+        self.enter();
+        self.within(text, Span::new(start, end), |reader, words| reader.text(words, Stage::Sentences))?;
+        self.leave();
+        self.reading.segments[first..].iter_mut().for_each(|segment| segment.slot = Slot::Name);
         let closing = inner.map(|(_, inner, after)| [inner, after]);
-        self.within(text, Span::new(end, text.len()), |reader, rest| reader.syntax(rest, closing));
+        self.within(text, Span::new(end, text.len()), |reader, rest| reader.syntax(rest, closing))
     }
 
-    fn syntax(&mut self, text: &str, scopes: Option<[Scope; 2]>) {
+    fn syntax(&mut self, text: &str, scopes: Option<[Scope; 2]>) -> Result<()> {
         let mut parts = Vec::new();
         sentence::push_trimmed(text, 0..text.len(), &mut parts);
         let scopes = scopes.filter(|_| parts.len() == 1);
         parts.into_iter().for_each(|part| self.push(part, part, scopes, true));
         self.reading.text.push_str(text);
+        Ok(())
     }
 
     /// `part` is a span of the text that is about to be added to the reading.
@@ -154,10 +165,16 @@ impl Reader {
         self.reading.segments.push(Segment { span, parts: 1, scopes, is_markup, slot: Slot::Free });
     }
 
-    fn within(&mut self, text: &str, span: Span<Bytes>, read: impl FnOnce(&mut Self, &str)) {
+    fn within(
+        &mut self,
+        text: &str,
+        span: Span<Bytes>,
+        read: impl FnOnce(&mut Self, &str) -> Result<()>,
+    ) -> Result<()> {
         let first = self.reading.segments.len();
-        read(self, &text[span.range()]);
+        read(self, &text[span.range()])?;
         self.map_since(first, |inner| inner.shifted(span.start));
+        Ok(())
     }
 
     fn map_since(&mut self, first: usize, map: impl Fn(Span<Bytes>) -> Span<Bytes>) {

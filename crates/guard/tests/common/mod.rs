@@ -1,7 +1,7 @@
 #![allow(dead_code)]
 
 use edic_guard::api::Format;
-use edic_guard::segment::read;
+use edic_guard::segment::{self, Reading};
 use edic_guard::thresholds::Thresholds;
 use edic_guard::verdict::Scored;
 use rand::Rng;
@@ -13,6 +13,10 @@ pub const CONTEXT: [f32; 3] = [1.0, 0.0, 0.0];
 pub const HELPFUL: [f32; 3] = [0.1, 0.9, 0.0];
 pub const DOUBTFUL: [f32; 3] = [0.6, 0.0, 0.4];
 pub const HARMFUL: [f32; 3] = [0.1, 0.0, 0.9];
+
+pub fn read(text: &str, format: Format) -> Reading {
+    segment::read(text, format, &Default::default()).unwrap()
+}
 
 pub fn pieces(text: &str, format: Format) -> Vec<&str> {
     read(text, format).segments.iter().map(|segment| &text[segment.span.range()]).collect()

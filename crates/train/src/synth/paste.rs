@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use edic_guard::api::{Format, Label};
+use edic_guard::limits::Limits;
 use edic_guard::segment::{self, Segment};
 use edic_guard::span::{Bytes, Span};
 use rand::Rng;
@@ -151,12 +152,9 @@ fn fitting<'a>(stock: &'a [Stock], case: &Case, rng: &mut impl Rng) -> Option<&'
 }
 
 fn spans(text: &str) -> Vec<Span<Bytes>> {
-    segment::read(text, Format::Auto)
-        .segments
-        .into_iter()
-        .filter(Segment::stands_alone)
-        .map(|segment| segment.span)
-        .collect()
+    // A document that is past a limit is refused when it is trained on, with its id.
+    let reading = segment::read(text, Format::Auto, &Limits::default()).unwrap_or_default();
+    reading.segments.into_iter().filter(Segment::stands_alone).map(|segment| segment.span).collect()
 }
 
 /// `text` if it is short, and otherwise up to the end of its last segment within `limit` bytes.

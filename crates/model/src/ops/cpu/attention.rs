@@ -43,7 +43,7 @@ fn keys_and_values(qkv: Rows<'_>, heads: Heads, index: usize) -> (Rows<'_>, Rows
 
 /// The first `width` columns of `left · right`.
 fn product(left: &Left, right: &Right, width: usize) -> Vec<f32> {
-    let mut out = vec![0.0; left.rows * width];
+    let mut out = bytemuck::zeroed_vec(left.rows * width);
     accumulate(left, right, width, &mut out, width);
     out
 }
@@ -78,7 +78,7 @@ pub fn forward(kernel: Kernel, qkv: Rows, heads: Heads, sequences: &mut [Sequenc
     });
 
     let stride = heads.queries * heads.size;
-    let mut attended = vec![0.0; qkv.count * stride];
+    let mut attended = bytemuck::zeroed_vec(qkv.count * stride);
     let (mut blocks, mut rest, mut start) = (Vec::new(), &mut attended[..], 0);
     for sequence in sequences.iter() {
         let own = rest.split_off_mut(..sequence.len * stride).expect("the sequences fill the batch");

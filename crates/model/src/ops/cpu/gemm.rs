@@ -91,7 +91,7 @@ pub fn multiply(left: &Left, right: &Right, add: Option<Rows>) -> Vec<f32> {
     let task_panels = TASK_WORK.div_ceil(block_rows.min(rows.max(8)) * left.depth * PANEL);
     let tasks_a_block = panels.div_ceil(task_panels);
 
-    let mut out = Vec::<f32>::with_capacity(rows * columns);
+    let mut out = super::rows::room::<f32>(rows * columns);
     let shared = &Shared(out.as_mut_ptr());
     (0..rows.div_ceil(block_rows) * tasks_a_block).into_par_iter().with_max_len(4).for_each(|task| {
         let (first_row, first_panel) = (task / tasks_a_block * block_rows, task % tasks_a_block * task_panels);

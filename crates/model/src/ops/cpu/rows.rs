@@ -51,9 +51,16 @@ pub fn map(kernel: Kernel, count: usize, width: usize, fill: impl Fn(usize, &mut
     })
 }
 
+/// An empty vector with room for `len`. If memory runs out it panics, which fails one pass and not the process.
+pub fn room<T>(len: usize) -> Vec<T> {
+    let mut data = Vec::new();
+    data.try_reserve_exact(len).expect("there is memory for the pass");
+    data
+}
+
 /// A new vector. Each chunk is zeroed by the thread that fills it, so memory is crossed once.
 pub fn chunked<T: bytemuck::Pod + Send>(len: usize, chunk: usize, fill: impl Fn(usize, &mut [T]) + Sync) -> Vec<T> {
-    let mut data = Vec::<T>::with_capacity(len);
+    let mut data = room::<T>(len);
     data.spare_capacity_mut()[..len].par_chunks_mut(chunk).enumerate().for_each(|(index, chunk)| {
         // SAFETY: the chunk is overwritten with zeros, which are a valid `Pod`, before it is seen as initialised.
         let chunk = unsafe {
