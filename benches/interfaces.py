@@ -57,7 +57,9 @@ def main() -> None:
     command = [program, "serve", "--listen=127.0.0.1:0", "--cache-size=0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            ready = next(found for line in server.stderr or [] if (found := re.search(r'ready on http://([^\s"]+)', line)))
+            ready = next(
+                found for line in server.stderr or [] if (found := re.search(r'ready on http://([^\s"]+)', line))
+            )
             for size in SIZES:
                 print(json.dumps(measure(program, ready[1], *size)), flush=True)
         finally:

@@ -123,7 +123,10 @@ class Check:
             f"--device={self.device}",
         ]
         log = self.scratch / "server.log"
-        with log.open("w") as file, subprocess.Popen([self.programs / "edic", "serve", "--no-self-test", *flags], stderr=file) as server:
+        with (
+            log.open("w") as file,
+            subprocess.Popen([self.programs / "edic", "serve", "--no-self-test", *flags], stderr=file) as server,
+        ):
             try:
                 while not (ready := re.search(r'ready on ([^\s"]+)"', log.read_text())):
                     if server.poll() is not None:
