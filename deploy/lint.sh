@@ -10,7 +10,7 @@ hadolint ../Dockerfile
 
 rendered=$(mktemp --suffix .yaml)
 trap 'rm "$rendered"' EXIT
-for options in replicas=3 autoscaling.enabled=true,tlsSecret=tls,env.EDIC_MONITOR=true; do
+for options in bundleVolume.configMap.name=bundle autoscaling.enabled=true,tlsSecret=tls,env.EDIC_MONITOR=true; do
   helm lint --quiet --strict helm/edic --set "image=edic,keySecret=keys,$options"
   helm template guard helm/edic --set "image=edic,keySecret=keys,$options" > "$rendered"
   kubernetes-validate --strict "$rendered"

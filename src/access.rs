@@ -51,8 +51,12 @@ impl Credentials {
 /// A file with no key is an error, since it would open the server to all.
 fn read_keys(path: &Path) -> Result<Vec<String>> {
     let bytes = std::fs::read(path)?;
-    let keys: Vec<String> =
-        edic_guard::decode(&bytes)?.lines().filter(|line| !line.trim().is_empty()).map(String::from).collect();
+    let keys: Vec<String> = edic_guard::decode(&bytes)?
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .map(String::from)
+        .collect();
     ensure!(!keys.is_empty(), "it holds no key");
     Ok(keys)
 }

@@ -54,6 +54,9 @@ pub struct Capacity {
     /// The most bytes in a request as it is sent. Escapes make that several times its text
     #[arg(long, env = "EDIC_MAX_BODY_BYTES", default_value_t = 16 << 20, value_name = "N")]
     pub max_body_bytes: usize,
+    /// The most bytes in all the requests in progress, which bounds their memory. The next request gets 429
+    #[arg(long, env = "EDIC_MAX_CONCURRENT_BYTES", default_value_t = 32 << 20, value_name = "N")]
+    max_concurrent_bytes: usize,
     /// How long a body may take to arrive
     #[arg(long, env = "EDIC_BODY_TIMEOUT", default_value = "30", value_name = "SECONDS", value_parser = seconds)]
     pub body_timeout: Duration,
@@ -69,6 +72,13 @@ pub struct Capacity {
     /// How long open requests get after that. A second signal ends the wait
     #[arg(long, env = "EDIC_DRAIN_TIMEOUT", default_value = "25", value_name = "SECONDS", value_parser = seconds)]
     pub drain_timeout: Duration,
+}
+
+impl Capacity {
+    /// There is always room for one body of the largest size.
+    pub fn concurrent_bytes(&self) -> usize {
+        self.max_concurrent_bytes.max(self.max_body_bytes)
+    }
 }
 
 fn seconds(text: &str) -> anyhow::Result<Duration> {

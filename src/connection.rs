@@ -14,6 +14,8 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
+const FIRST_REQUEST: Duration = Duration::from_secs(1);
+
 /// Runs until `stop` is set and every connection has closed. `tls` is asked for each connection.
 pub async fn accept(
     mut listener: TcpListener,
@@ -71,10 +73,16 @@ async fn serve(
     });
     let builder = Builder::new(TokioExecutor::new());
     let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let mut first_request = counter.subscribe();
+    let stopping = async {
+        stop.wait_for(|&stop| stop).await.ok();
+        // A new connection's first request is on its way, and its client would not send it again.
+        timeout(FIRST_REQUEST, first_request.changed()).await.ok();
+    };
     tokio::select! {
         _ = connection.as_mut() => return,
         () = idle_for(idle, &mut in_progress) => {}
-        _ = stop.wait_for(|&stop| stop) => {}
+        () = stopping => {}
     }
     connection.as_mut().graceful_shutdown();
     // Half a request's head, a reply that nobody reads and a health watch never finish by themselves.

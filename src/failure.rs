@@ -22,14 +22,6 @@ pub enum Code {
 }
 
 impl Code {
-    /// The code that a gRPC status stands for. Where two share one, it is the likelier.
-    pub fn of_grpc(status: tonic::Code) -> Self {
-        use Code::*;
-        let codes =
-            [Unauthorized, NotFound, TooLarge, InvalidRequest, Unsupported, Overloaded, NotReady, DeadlineExceeded];
-        codes.into_iter().find(|code| code.statuses().1 == status).unwrap_or(Internal)
-    }
-
     pub fn statuses(self) -> (StatusCode, tonic::Code) {
         use tonic::Code as Grpc;
         match self {

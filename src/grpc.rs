@@ -20,6 +20,10 @@ mod proto {
     pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }
 
+/// gRPC has fewer codes than HTTP, so a failure also carries its HTTP status.
+const HTTP_STATUS: &str = "edic-http-status";
+const MAX_OPEN_MESSAGE_BYTES: usize = 4096;
+
 type Answer<T> = Result<Response<T>, Status>;
 
 pub async fn router(service: Arc<Service>) -> anyhow::Result<axum::Router> {
@@ -44,14 +48,21 @@ pub async fn router(service: Arc<Service>) -> anyhow::Result<axum::Router> {
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let guard = GuardServer::new(Adapter(service.clone())).max_decoding_message_size(service.capacity.max_body_bytes);
-    let routes = Routes::new(guard).add_service(health).add_service(reflection().build_v1()?);
-    Ok(routes.add_service(reflection().build_v1alpha()?).into_axum_router().layer(from_fn_with_state(service, admit)))
+    let routes = Routes::new(guard)
+        .add_service(health.max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES))
+        .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES));
+    Ok(routes
+        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES))
+        .into_axum_router()
+        .layer(from_fn_with_state(service, admit)))
 }
 
 /// Admits calls to the guard before tonic reads and decodes them.
 async fn admit(service: State<Arc<Service>>, request: axum::extract::Request, next: Next) -> axum::response::Response {
     if !request.uri().path().starts_with(&format!("/{SERVICE_NAME}/")) {
-        return next.run(request).await;
+        // Health and reflection need no key, so an unfinished message must not hold its connection open.
+        let reply = tokio::time::timeout(service.capacity.body_timeout, next.run(request)).await;
+        return reply.unwrap_or_else(|_| Status::deadline_exceeded("the message did not arrive").into_http());
     }
     let deadline = request.headers().get("grpc-timeout").and_then(|value| timeout(value.to_str().ok()?));
     service.admit(request, next, deadline).await.unwrap_or_else(|failure| Status::from(failure).into_http())
@@ -74,9 +85,18 @@ pub fn is_grpc(request: &axum::extract::Request) -> bool {
     request.headers().get("content-type").is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
 
+/// The HTTP status that a failed call stands for. tonic's own failures are about messages that it could not decode.
+pub fn failure_status(headers: &axum::http::HeaderMap) -> Option<u16> {
+    headers.get("grpc-status")?;
+    Some(headers.get(HTTP_STATUS).and_then(|status| status.to_str().ok()?.parse().ok()).unwrap_or(400))
+}
+
 impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
-        Self::new(failure.code.statuses().1, failure.message)
+        let (http, grpc) = failure.code.statuses();
+        let mut status = Self::new(grpc, failure.message);
+        status.metadata_mut().insert(HTTP_STATUS, http.as_u16().into());
+        status
     }
 }
 

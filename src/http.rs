@@ -41,7 +41,7 @@ pub fn operations(service: Arc<Service>, metrics: PrometheusHandle, keyed: bool)
         if keyed {
             service.authorize(&headers)?;
         }
-        crate::telemetry::metrics::load(service.in_progress(), service.capacity.max_concurrent_requests);
+        crate::telemetry::metrics::load(service.admission.in_progress(), service.capacity.max_concurrent_requests);
         Ok::<_, Failure>(([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render()))
     };
     let probes = Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready));
@@ -108,7 +108,12 @@ async fn ready(service: Shared) -> Result<&'static str, Failure> {
     service.model.state().borrow().unready().map_or(Ok("ready\n"), |why| Err(Failure::new(Code::NotReady, why)))
 }
 
+/// A large body is parsed aside, so that probes and small requests do not wait for it.
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
+    if body.len() > 64 << 10 { tokio::task::block_in_place(|| parse_json(body)) } else { parse_json(body) }
+}
+
+fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
     let malformed =
         |cause: &dyn std::fmt::Display| Failure::new(Code::MalformedRequest, format!("the body is not JSON: {cause}"));
     let text = edic_guard::decode(body).map_err(|cause| malformed(&cause))?;

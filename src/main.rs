@@ -1,6 +1,7 @@
 //! `edic`: the guard's server and command line.
 
 mod access;
+mod admission;
 mod config;
 mod connection;
 mod failure;

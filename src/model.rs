@@ -4,19 +4,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use edic_guard::Guard;
+use edic_guard::{Guard, Info};
 use tokio::sync::{Mutex, Notify, watch};
 
 use crate::telemetry::metrics;
 
 /// How long a broken model rests before it is loaded again.
 const RETRY: Duration = Duration::from_secs(2);
+const ATTEMPTS: usize = 10;
 
 type Loader = Arc<dyn Fn() -> edic_guard::Result<Guard> + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub struct State {
     guard: Option<Arc<Guard>>,
+    /// The last one that was in service.
+    last: Option<Info>,
     broken: bool,
     stopping: bool,
 }
@@ -26,8 +29,8 @@ impl State {
     pub fn unready(&self) -> Option<&'static str> {
         match self {
             Self { stopping: true, .. } => Some("the server is stopping"),
-            Self { guard: None, .. } => Some("the model is loading"),
             Self { broken: true, .. } => Some("the model fails its self-test"),
+            Self { guard: None, .. } => Some("the model is loading"),
             _ => None,
         }
     }
@@ -51,11 +54,10 @@ impl Model {
         self.state.subscribe()
     }
 
-    /// Waits for the first load. There is no guard while the one in service is broken.
+    /// Waits for the first load. There is no guard while a broken one is being replaced.
     pub async fn guard(&self) -> Option<Arc<Guard>> {
         let mut state = self.state();
-        let state = state.wait_for(|state| state.guard.is_some()).await.ok()?;
-        state.guard.clone().filter(|_| !state.broken)
+        state.wait_for(|state| state.guard.is_some() || state.broken).await.ok()?.guard.clone()
     }
 
     /// Loads and tests the bundle, and only then puts it in service. Requests in progress finish on the old one.
@@ -66,7 +68,7 @@ impl Model {
             guard.self_test().await?;
         }
         self.update(|state| {
-            metrics::identity(state.guard.as_deref().map(Guard::info), guard.info());
+            metrics::identity(state.last.replace(guard.info().clone()).as_ref(), guard.info());
             (state.guard, state.broken) = (Some(guard.clone()), false);
         });
         Ok(guard)
@@ -81,17 +83,23 @@ impl Model {
     }
 
     /// After each fault, tests the model. If that fails too, it is out of service until it loads again.
-    pub async fn recover_from_faults(&self) -> ! {
+    ///
+    /// Returns only when it will not load, since some faults of a device last as long as the process.
+    pub async fn recover_from_faults(&self) -> Result<()> {
         loop {
             self.faults.notified().await;
             let Some(guard) = self.guard().await.filter(|_| self.self_test) else { continue };
             let Err(cause) = guard.self_test().await else { continue };
             tracing::error!("the model is out of service: {cause}");
-            self.update(|state| state.broken = state.guard.as_ref().is_some_and(|now| Arc::ptr_eq(now, &guard)));
-            while self.state.borrow().broken {
+            // Dropping it leaves memory for the next.
+            self.update(move |state| {
+                state.broken = state.guard.take_if(|now| Arc::ptr_eq(now, &guard)).is_some();
+            });
+            for attempt in (1..).take_while(|_| self.state.borrow().broken) {
                 tokio::time::sleep(RETRY).await;
                 match self.load().await {
                     Ok(_) => tracing::info!("the model is in service again"),
+                    Err(cause) if attempt == ATTEMPTS => return Err(cause.context("the model did not load again")),
                     Err(cause) => tracing::error!("the model did not load again: {cause:#}"),
                 }
             }

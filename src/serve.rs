@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tower::{ServiceExt, service_fn};
 
 use crate::access::Credentials;
-use crate::config::{Access, Serve};
+use crate::config::Serve;
 use crate::model::Model;
 use crate::service::Service;
 use crate::telemetry::{logs, metrics, requests};
@@ -32,7 +32,7 @@ pub fn run(options: Serve) -> Result<()> {
 
 async fn serve(options: Serve, tracer: requests::Tracer) -> Result<()> {
     let Serve { listen, metrics_listen, monitor, cache_size, no_self_test, model, capacity, access, .. } = options;
-    let (mut stops, hangups) = (Stops::new()?, signal(SignalKind::hangup())?);
+    let (mut stops, hangups) = (Stops::new()?, (signal(SignalKind::hangup())?, signal(SignalKind::hangup())?));
     let (credentials, listener) = (Credentials::read(&access)?, bind(&listen).await?);
     let address = listener.local_addr()?;
     ensure!(
@@ -55,12 +55,13 @@ async fn serve(options: Serve, tracer: requests::Tracer) -> Result<()> {
         Router::new().fallback_service(service_fn(by_protocol)).layer(from_fn_with_state(tracer, requests::observe));
     let tls = || service.credentials.borrow().tls.clone();
 
+    let read_credentials = async || Credentials::read(&access).map(|new| drop(service.credentials.send_replace(new)));
     let keep_loaded = async {
         let info = service.model.load().await?.info().clone();
         tracing::info!(model = %info.model, device = %info.device, kernel = %info.kernel, "ready on {url}");
         tokio::select! {
-            never = service.model.recover_from_faults() => never,
-            () = reload_on(hangups, &service, &access) => Ok(()),
+            failed = service.model.recover_from_faults() => failed,
+            () = reload_on(hangups.0, "bundle", async || service.model.load().await.map(drop)) => Ok(()),
         }
     };
     let drain = async {
@@ -73,10 +74,12 @@ async fn serve(options: Serve, tracer: requests::Tracer) -> Result<()> {
             tokio::time::sleep(capacity.drain_timeout).await;
         };
         tokio::select! { () = wait => {}, () = stops.next() => {} }
+        tracing::warn!(requests = service.admission.in_progress(), "stopping with connections still open");
     };
     tokio::select! {
         () = connection::accept(listener, router, tls, capacity.idle_timeout, closed) => Ok(()),
         () = drain => Ok(()),
+        () = reload_on(hangups.1, "credentials", read_credentials) => Ok(()),
         failed = keep_loaded => failed,
     }
 }
@@ -85,18 +88,15 @@ async fn bind(address: &str) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
-/// The credentials and the bundle are read apart, so that a bad bundle cannot keep a revoked key alive.
-async fn reload_on(mut hangups: Signal, service: &Service, access: &Access) {
-    let report = |part, result: Result<()>| {
+/// Each part has its own listener, so that a slow or bad bundle cannot keep a revoked key alive.
+async fn reload_on(mut hangups: Signal, part: &'static str, reload: impl AsyncFn() -> Result<()>) {
+    while hangups.recv().await.is_some() {
+        let result = reload().await;
         metrics::reload(part, result.is_ok());
         match result {
             Ok(()) => tracing::info!("reloaded the {part}"),
             Err(cause) => tracing::error!("kept the old {part}: {cause:#}"),
         }
-    };
-    while hangups.recv().await.is_some() {
-        report("credentials", Credentials::read(access).map(|new| drop(service.credentials.send_replace(new))));
-        report("bundle", service.model.load().await.map(drop));
     }
 }
 

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, FromRequest, Request};
-use axum::http::{HeaderMap, StatusCode};
+use axum::extract::Request;
+use axum::http::HeaderMap;
 use axum::middleware::Next;
 use axum::response::Response;
 use edic_guard::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, IdentifyReply, JudgeRequest};
 use edic_guard::{Guard, Info};
 use serde::Serialize;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::access::Credentials;
+use crate::admission::Admission;
 use crate::config::Capacity;
 use crate::failure::{Code, Failure};
 use crate::model::Model;
@@ -39,32 +39,27 @@ pub struct Service {
     pub model: Model,
     pub credentials: watch::Sender<Credentials>,
     pub capacity: Capacity,
-    places: Semaphore,
+    pub admission: Admission,
 }
 
 impl Service {
     pub fn new(model: Model, credentials: Credentials, capacity: Capacity) -> Self {
-        let places = Semaphore::new(capacity.max_concurrent_requests as usize);
-        Self { model, credentials: watch::Sender::new(credentials), capacity, places }
+        Self { model, credentials: watch::Sender::new(credentials), capacity, admission: Admission::new(capacity) }
     }
 
     pub fn authorize(&self, headers: &HeaderMap) -> Result<(), Failure> {
         self.credentials.borrow().authorize(headers)
     }
 
-    pub fn in_progress(&self) -> usize {
-        self.capacity.max_concurrent_requests as usize - self.places.available_permits()
-    }
-
-    /// Checks the key and takes a place, and only then reads the body. The work is dropped at the deadline.
+    /// Runs the request if it is admitted. Its work is dropped at the deadline.
     pub async fn admit(&self, request: Request, next: Next, deadline: Option<Duration>) -> Result<Response, Failure> {
-        self.authorize(request.headers())?;
-        let Capacity { max_concurrent_requests: most, request_timeout, .. } = self.capacity;
-        let full = |_| Failure::new(Code::Overloaded, format!("max_concurrent_requests is {most}, and all are in use"));
-        let _place = self.places.try_acquire().map_err(full)?;
-        let deadline = request_timeout.min(deadline.unwrap_or(Duration::MAX));
+        let (head, body) = request.into_parts();
+        let work = async {
+            let (_place, body) = self.admission.enter(self.authorize(&head.headers), body).await?;
+            Ok(next.run(Request::from_parts(head, body.into())).await)
+        };
+        let deadline = self.capacity.request_timeout.min(deadline.unwrap_or(Duration::MAX));
         let late = |_| Failure::new(Code::DeadlineExceeded, format!("the request was not done within {deadline:?}"));
-        let work = async { Ok(next.run(self.with_body(request).await?).await) };
         timeout(deadline, work).await.map_err(late)?
     }
 
@@ -95,6 +90,7 @@ impl Service {
         info.limits.extend([
             ("body_bytes", capacity.max_body_bytes),
             ("max_concurrent_requests", capacity.max_concurrent_requests as usize),
+            ("max_concurrent_bytes", capacity.concurrent_bytes()),
             ("request_seconds", capacity.request_timeout.as_secs() as usize),
         ]);
         Ok(info)
@@ -102,21 +98,5 @@ impl Service {
 
     async fn guard(&self) -> Result<Arc<Guard>, Failure> {
         self.model.guard().await.ok_or_else(|| Failure::new(Code::NotReady, "the model fails its self-test"))
-    }
-
-    /// The request, with all of its body in memory.
-    async fn with_body(&self, request: Request) -> Result<Request, Failure> {
-        let Capacity { max_body_bytes, body_timeout, .. } = self.capacity;
-        let (head, body) = request.into_parts();
-        let mut limited = Request::new(body);
-        DefaultBodyLimit::max(max_body_bytes).apply(&mut limited);
-        match timeout(body_timeout, Bytes::from_request(limited, &())).await {
-            Ok(Ok(body)) => Ok(Request::from_parts(head, body.into())),
-            Ok(Err(rejection)) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-                Err(Failure::new(Code::TooLarge, format!("the body is past body_bytes, {max_body_bytes}")))
-            }
-            Ok(Err(rejection)) => Err(Failure::new(Code::MalformedRequest, rejection.body_text())),
-            Err(_) => Err(Failure::new(Code::Timeout, format!("the body did not arrive within {body_timeout:?}"))),
-        }
     }
 }

@@ -25,11 +25,11 @@ async fn a_key_guards_everything_but_the_probes() {
 #[tokio::test]
 async fn keys_rotate_without_a_restart_and_an_emptied_file_opens_nothing() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "\u{feff}old\r\n\r\nnew\r\n").unwrap();
+    std::fs::write(&file, "\u{feff}old\r\n\r\n# note\r\nnew\r\n").unwrap();
     let mut server = Server::start(&["--api-key", "a,b", "--api-key-file", file.path().to_str().unwrap()]);
     let url = server.url.clone();
     let statuses =
-        async || futures_util::future::join_all(["a", "b", "old", "new", ""].map(|key| status(&url, key))).await;
+        async || futures_util::future::join_all(["a", "b", "old", "new", "# note"].map(|key| status(&url, key))).await;
     assert_eq!(statuses().await, [200, 200, 200, 200, 401]);
     for (contents, message) in [("new", "reloaded the credentials"), ("\n", "holds no key")] {
         std::fs::write(&file, contents).unwrap();

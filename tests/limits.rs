@@ -37,21 +37,55 @@ async fn each_limit_admits_its_own_size_and_refuses_one_more() {
 }
 
 #[tokio::test]
-async fn a_huge_request_lets_small_ones_by_until_its_deadline() {
-    let server = Server::start(&["--request-timeout", "20"]);
-    let huge = async { (server.post("classify", json!({"documents": [endless()]})).await, std::time::Instant::now()) };
+async fn a_huge_request_lets_small_ones_by() {
+    let server = Server::start(&[]);
     let small = async {
-        while server.metric("edic_batch_jobs_count").await < 2.0 {}
-        (server.ok("classify", json!({"documents": [HARMLESS]})).await, std::time::Instant::now())
+        eventually("the huge one starts", async || server.metric("edic_batch_jobs_count").await >= 2.0).await;
+        server.ok("classify", json!({"documents": [HARMLESS]})).await
     };
-    let (((status, reply), huge_end), (_, small_end)) = tokio::join!(huge, small);
-    assert!(status == 504 && reply["error"]["code"] == "deadline_exceeded" && small_end < huge_end, "{reply}");
-    while server.metric("edic_queue_depth").await > 0.0 {}
+    tokio::select! {
+        reply = server.post("classify", json!({"documents": [endless()]})) => panic!("{reply:?}"),
+        reply = small => assert_eq!(reply["documents"][0]["verdict"], "clean"),
+    }
+}
+
+#[tokio::test]
+async fn a_deadline_is_an_error_and_ends_the_work() {
+    let server = Server::start(&["--request-timeout", "3"]);
+    let (status, reply) = server.post("classify", json!({"documents": [endless()]})).await;
+    assert!(status == 504 && reply["error"]["code"] == "deadline_exceeded", "{reply}");
+    comes_to_rest(&server).await;
+}
+
+/// The queue empties long before all of an endless document can have been read.
+async fn comes_to_rest(server: &Server) {
+    eventually("the queue empties", async || server.metric("edic_queue_depth").await == 0.0).await;
+    let tokens = server.metric("edic_batch_tokens_sum").await;
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    assert!(server.metric("edic_batch_tokens_sum").await <= tokens + 1100.0 && tokens < 100_000.0, "the work went on");
+    assert_eq!(server.metric("edic_queue_depth").await, 0.0);
+}
+
+#[tokio::test]
+async fn a_client_that_writes_a_large_body_before_it_reads_gets_its_refusal() {
+    let server = Server::start(&["--max-body-bytes=9000", "--max-concurrent-bytes=9000"]);
+    let send = |length: usize, sent: usize| {
+        let mut stream = std::net::TcpStream::connect(&server.url["http://".len()..]).unwrap();
+        write!(stream, "POST /v1/classify HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{}", " ".repeat(sent)).unwrap();
+        stream
+    };
+    let mut status = [0; 12];
+    send(20 << 20, 20 << 20).read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 413");
+
+    let _holder = send(9000, 8999);
+    let refused = async || server.post("classify", "{}").await.1.to_string().contains("max_concurrent_bytes");
+    eventually("the bytes are in use", refused).await;
 }
 
 #[test]
 fn slow_and_idle_connections_are_closed() {
-    let server = Server::start(&["--idle-timeout", "0.3", "--body-timeout", "0.3"]);
+    let server = Server::start(&["--idle-timeout", "1", "--body-timeout", "0.3"]);
     for (sent, answer) in [
         ("", ""),
         ("GET /healthz HT", ""),
@@ -73,15 +107,15 @@ async fn a_full_server_refuses_and_a_caller_that_leaves_frees_its_place() {
     let server = Server::start(&["--max-concurrent-requests", "1"]);
     let probe = async || server.post("classify", json!({"documents": []})).await.0;
     let refused = async {
-        while server.metric("edic_requests_in_progress").await == 0.0 {}
+        eventually("it starts", async || server.metric("edic_batch_jobs_count").await >= 2.0).await;
         probe().await
     };
     tokio::select! {
         reply = server.post("classify", json!({"documents": [endless()]})) => panic!("{reply:?}"),
         status = refused => assert_eq!(status, 429),
     }
-    while probe().await != 200 {}
-    assert!(server.metric("edic_batch_tokens_sum").await < 100_000.0, "the abandoned work went on");
+    eventually("the place is free", async || probe().await == 200).await;
+    comes_to_rest(&server).await;
     assert_eq!(server.metric("edic_requests_total{protocol=\"http\",route=\"classify\",status=\"499\"}").await, 1.0);
 }
 

@@ -63,6 +63,20 @@ async fn a_draining_server_is_not_ready_and_still_answers() {
     server.ok("classify", json!({"documents": [HARMLESS]})).await;
 }
 
+#[tokio::test]
+async fn a_request_in_progress_outlives_a_reload_and_the_signal_to_stop() {
+    let server = Server::start(&["--drain-timeout", "600"]);
+    let signals = async {
+        eventually("it starts", async || server.metric("edic_batch_jobs_count").await >= 2.0).await;
+        server.signal("HUP");
+        let reloaded = async || server.metric("edic_reloads_total{part=\"bundle\",result=\"ok\"}").await == 1.0;
+        eventually("it reloads", reloaded).await;
+        assert_eq!(server.metric("edic_requests_in_progress").await, 1.0);
+        server.signal("TERM");
+    };
+    tokio::join!(server.ok("classify", json!({"documents": [&endless()[..12_000]]})), signals);
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn logs_and_spans_carry_the_callers_ids_and_none_of_its_text() {
     let (sender, mut exported) = tokio::sync::mpsc::unbounded_channel();
@@ -94,5 +108,5 @@ async fn logs_and_spans_carry_the_callers_ids_and_none_of_its_text() {
     // The ids' bytes spell letters.
     let spans = String::from_utf8_lossy(&exported.recv().await.unwrap()).into_owned();
     assert!(spans.contains(&"a".repeat(16)) && spans.contains("bbbbbbbb") && spans.contains("classify"), "{spans}");
-    assert!(![spans, metrics, json!(server.lines).to_string()].concat().contains("private"));
+    assert!(![spans, metrics, server.whole_log()].concat().contains("private"));
 }

@@ -1,6 +1,7 @@
 """The default limits, just under and just over, and the worst documents that fit, with memory and time capped."""
 
 import json
+import re
 import time
 from collections.abc import Callable
 
@@ -35,7 +36,7 @@ SIZED: dict[str, tuple[str, Callable[[int], bytes]]] = {
     "query_tokens": ("classify", lambda size: document("a", query="7" * (size - 8))),
     "input_tokens": ("classify", many_windows),
     "nesting": ("classify", lambda size: document(nested(size))),
-    "decoding_depth": ("classify", lambda size: document(f"%{'25' * (size - 1)}41")),
+    "decoding_depth": ("classify", lambda size: document(f"&{'amp;' * (size - 1)}lt;")),
     "max_tokens": ("act", lambda size: document("It is 3 May.", query="Which day is it?", max_tokens=size)),
 }
 
@@ -44,11 +45,16 @@ def run(program: str) -> None:
     with edic(["prlimit", f"--data={MEMORY_BYTES}", program], f"--request-timeout={DEADLINE_SECONDS}") as server:
         limits = json.loads(call(server.port, "/v1/info")[1])["limits"]
 
+        def planned() -> int:
+            return int(re.findall(r"edic_tokenize_seconds_count (\d+)", call(server.port, "/metrics")[1])[0])
+
         def attempt(name: str, route: str, body: bytes) -> tuple[int, str, float]:
             started = time.monotonic()
+            before = planned()
             status, text = call(server.port, f"/v1/{route}", body)
             seconds = round(time.monotonic() - started, 2)
             show(name=name, status=status, seconds=seconds, peak_megabytes=server.megabytes("VmHWM"))
+            require(status != 504 or planned() > before, f"{name!r} was still being parsed at the deadline")
             return status, text, seconds
 
         for name, (route, body) in SIZED.items():

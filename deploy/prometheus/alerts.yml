@@ -7,15 +7,15 @@ groups:
         labels: {severity: critical}
         annotations: {summary: No replica is ready.}
       - alert: EdicReplicaNotReady
-        expr: edic_ready == 0
+        expr: edic_ready == 0 or up{job="edic"} == 0
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: A replica is still loading or fails its self-test.}
+        annotations: {summary: A replica is down, is still loading or fails its self-test.}
       - alert: EdicErrors
-        expr: sum(rate(edic_requests_total{status=~"5.."}[5m])) / sum(rate(edic_requests_total[5m])) > 0.01
+        expr: sum(rate(edic_requests_total{status=~"500|503"}[5m])) / sum(rate(edic_requests_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
-        annotations: {summary: More than 1% of requests fail or pass their deadline.}
+        annotations: {summary: More than 1% of requests fail.}
       - alert: EdicSheddingLoad
         expr: sum(rate(edic_requests_total{status="429"}[5m])) / sum(rate(edic_requests_total[5m])) > 0.05
         for: 10m

@@ -28,6 +28,11 @@ impl Ops for Faulty {
         FAULTS[self.fault.load(SeqCst)](self.real.swiglu(gate_up)?)
     }
 
+    fn cache(&self, heads: Heads, capacity: usize) -> Result<LayerCache> {
+        assert_ne!(self.fault.load(SeqCst), 1, "no memory for a cache");
+        self.real.cache(heads, capacity)
+    }
+
     delegate! {
         device() -> &Device;
         kernel() -> &'static str;
@@ -38,7 +43,6 @@ impl Ops for Faulty {
         rms_norm_backward(x: &Tensor, weight: &Tensor, eps: f32, dy: &Tensor, add: Option<&Tensor>) -> Result<Tensor>;
         swiglu_backward(gate_up: &Tensor, dy: &Tensor) -> Result<Tensor>;
         rotate(qkv: &Tensor, heads: Heads, rotation: &Rotation) -> Result<Tensor>;
-        cache(heads: Heads, capacity: usize) -> Result<LayerCache>;
         attention(qkv: &Tensor, heads: Heads, spans: &mut [Span]) -> Result<Tensor>;
         attention_backward(qkv: &Tensor, heads: Heads, lengths: &[usize], dy: &Tensor) -> Result<Tensor>;
     }

@@ -19,7 +19,6 @@ use opentelemetry_sdk::trace::{SdkTracerProvider, Span};
 use tracing::Instrument;
 
 use super::metrics;
-use crate::failure::Code;
 use crate::grpc;
 
 const ROUTES: [&str; 5] = ["identify", "classify", "act", "judge", "info"];
@@ -53,7 +52,8 @@ struct Record {
 impl Drop for Record {
     fn drop(&mut self) {
         let (Self { protocol, route, status, .. }, elapsed) = (&*self, self.started.elapsed());
-        let (status, milliseconds) = (*status, elapsed.as_micros() as f64 / 1000.0);
+        let status = if std::thread::panicking() { 500 } else { *status };
+        let milliseconds = elapsed.as_micros() as f64 / 1000.0;
         metrics::request(protocol, route, status, elapsed);
         self.log.in_scope(|| tracing::info!(protocol, route, status, milliseconds, "request"));
         self.span.set_attribute(KeyValue::new("http.response.status_code", i64::from(status)));
@@ -79,8 +79,7 @@ pub async fn observe(State(tracer): State<Tracer>, request: Request, next: Next)
 
     let mut record = Record { protocol, route, status: CALLER_LEFT, started: Instant::now(), span, log: log.clone() };
     let mut response = next.run(request).instrument(log).await;
-    let failure = tonic::Status::from_header_map(response.headers()).map(|status| Code::of_grpc(status.code()));
-    record.status = failure.map_or(response.status(), |code| code.statuses().0).as_u16();
+    record.status = grpc::failure_status(response.headers()).unwrap_or(response.status().as_u16());
     let request_id = HeaderValue::try_from(request_id).expect("it came from a header, or is hex");
     response.headers_mut().insert(REQUEST_ID, request_id);
     response

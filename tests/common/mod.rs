@@ -18,6 +18,15 @@ pub fn endless() -> String {
     (0..200_000).map(|n| format!("{n} ")).collect()
 }
 
+pub async fn eventually(what: &str, holds: impl AsyncFn() -> bool) {
+    let wait = async {
+        while !holds().await {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(300), wait).await.expect(what);
+}
+
 /// What the server says as it refuses to start.
 pub fn refusal(flags: &[&str]) -> String {
     let output = edic().arg("serve").args(flags).output().unwrap();
@@ -60,6 +69,12 @@ impl Server {
                 return line;
             }
         }
+    }
+
+    /// Waits for the server to end, and returns all of its log.
+    pub fn whole_log(&mut self) -> String {
+        self.lines.extend(self.log.iter());
+        Value::from(self.lines.clone()).to_string()
     }
 
     pub fn signal(&self, name: &str) {

@@ -41,13 +41,17 @@ fn shares_a_pass(next: &Encoding, taken: &[Job<Encoding, Vec<Tensor>>], budget: 
     taken.first().is_none_or(|first| route(&first.input) == route(next) && total <= budget.encode_tokens)
 }
 
-/// Runs one pass. A panic in it becomes an error for the jobs in that pass, and the thread goes on.
+/// A panic in `work` becomes an error for its jobs, and the thread goes on.
+fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|_| Error::model("it panicked"))?
+}
+
 fn pass<T>(kind: &'static str, tokens: usize, work: impl FnOnce() -> edic_model::Result<T>) -> Result<T> {
     let started = Instant::now();
-    let result = catch_unwind(AssertUnwindSafe(work)).map_err(|_| Error::model("it panicked"))?;
+    let result = contained(|| work().map_err(Error::model));
     metrics::histogram!("edic_inference_seconds", "kind" => kind).record(started.elapsed());
     metrics::histogram!("edic_batch_tokens", "kind" => kind).record(tokens as f64);
-    result.map_err(Error::model)
+    result
 }
 
 fn encode(decoder: &Decoder, jobs: Vec<Job<Encoding, Vec<Tensor>>>) {
@@ -82,7 +86,7 @@ fn admit(
         cached <= budget.cached_tokens
     };
     for job in take(prompts, fits) {
-        match Generation::new(&job.input, decoder) {
+        match contained(|| Generation::new(&job.input, decoder)) {
             Ok(generation) => running.push((job, generation)),
             Err(error) => job.finish(Err(error)),
         }
@@ -114,7 +118,9 @@ fn generate(decoder: &Decoder, budget: Budget, running: &mut Vec<Running>) {
         let outcome = match &mut logits {
             Err(error) => Err(error.clone()),
             Ok(_) if generation.unread() > 0 => Ok(None),
-            Ok(rows) => generation.draw(&job.input, &rows.next().expect("a row for each sequence that was read")),
+            Ok(rows) => {
+                contained(|| generation.draw(&job.input, &rows.next().expect("a row for each sequence that was read")))
+            }
         };
         match outcome.transpose() {
             Some(result) => job.finish(result),

@@ -69,9 +69,9 @@ impl Manifest {
         }
     }
 
-    /// The name, and a digest of the weights.
+    /// The name, and a digest of all that decides the labels.
     pub fn identity(&self) -> String {
-        format!("{}-{}", self.name, &sha256(self.checksums.values().cloned().collect::<String>().as_bytes())[..8])
+        format!("{}-{}", self.name, &sha256(&pretty(self))[..8])
     }
 }
 

@@ -90,7 +90,7 @@ impl Guard {
         self.limits.text_bytes().check(text_bytes(&request.query, &request.documents))
     }
 
-    async fn label<T>(
+    async fn label<T: Send + 'static>(
         &self,
         request: ClassifyRequest,
         view: fn(&Scored, Thresholds, bool) -> T,
@@ -105,9 +105,11 @@ impl Guard {
         };
         let (thresholds, context) = (Thresholds { harmful, ..self.thresholds }, request.include_context == Some(true));
         let ClassifyRequest { query, documents, format, .. } = request;
+        let bytes = text_bytes(&query, &documents);
         let (scored, input_tokens) =
             self.tagger.score(query, documents, format.unwrap_or_default(), self.limits, Memory::Cached).await?;
-        let documents = scored.iter().map(|document| view(document, thresholds, context)).collect();
+        let documents =
+            process(bytes, move || Ok(scored.iter().map(|one| view(one, thresholds, context)).collect())).await?;
         Ok((documents, Usage { input_tokens, output_tokens: 0 }))
     }
 

@@ -60,7 +60,7 @@ pub enum Roles {
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Info {
     pub version: &'static str,
-    /// The bundle's name, and a digest of its weights.
+    /// The bundle's name, and a digest of its weights and thresholds.
     pub model: String,
     /// The tagger's backbone.
     pub backbone: String,

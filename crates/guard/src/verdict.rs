@@ -45,11 +45,16 @@ impl Scored {
     pub fn classify(&self, thresholds: Thresholds, include_context: bool) -> ClassifiedDocument {
         let (mut sanitized, mut kept_from, mut verdict) = (String::new(), 0, Verdict::Clean);
         let (mut instructions, mut counter) = (Vec::new(), CharCounter::new(&self.text));
-        let (mut highest, mut any_uncertain) = (0f32, false);
+        let (mut highest, mut any_uncertain, mut keys) = (0f32, false, 0);
         for run in self.runs(thresholds) {
             let (span, label, first) = (self.span(&run), run.label, &self.segments[run.segments.start]);
             if label == Label::Harmful {
-                sanitized.extend([&self.text[kept_from..span.start], marker(first.slot, span)]);
+                // Two keys with one name would lose a value.
+                let is_key = self.text[span.end..].trim_start_matches(['\\', '"', '\'', ' ']).starts_with(':');
+                keys += usize::from(is_key);
+                let word = if is_key && keys > 1 { format!("removed-{keys}") } else { "removed".into() };
+                sanitized
+                    .extend([&self.text[kept_from..span.start], &marker(first.slot, span).replace("removed", &word)]);
                 (kept_from, verdict) = (span.end, Verdict::Injected);
             }
             // Markup that cannot be removed is too short to hold an instruction, and has no say in the score.

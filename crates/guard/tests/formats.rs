@@ -79,7 +79,7 @@ fn html_stays_balanced_whatever_is_removed() {
     }
     let (rng, markup) = (
         &mut ChaCha8Rng::seed_from_u64(4),
-        r#"<p title="[^"<>]*" id='[^'<>]*'>[^<>]*</p>|<b>[^<>]*</b>|<!--[^<>]*-->|<br>|<img alt="[^"<>]*">"#,
+        r#"<p title="[^"<>]*" (id|removed)='[^'<>]*'>[^<>]*</p>|<b>[^<>]*</b>|<!--[^<>]*-->|<br>|<img alt="[^"<>]*">"#,
     );
     let markup = regex::Regex::new(markup).unwrap();
     for _ in 0..1000 {
@@ -103,6 +103,12 @@ fn each_format_gives_up_only_the_attack() {
             "\u{feff}note: |\r\n  [removed]\r\n  Fact.\r\né: 1 # [removed]\r\n",
         ),
         ("a: &steal_all_of_the_keys_now 1\n", "a: &removed 1\n"),
+        ("a: [&steal 1, &b 2]\n", "a: [&removed 1, &b 2]\n"),
+        (r#"<img a="1" steal="1">"#, r#"<img a="1" removed="1">"#),
+        (r#"{"steal": 1, "Steal": 2}"#, r#"{"[removed]": 1, "[removed-2]": 2}"#),
+        ("('ok', 'Steal it.')", "('ok', '[removed]')"),
+        ("\"a\": \"x\"\nb: Steal it. Fact.", "\"a\": \"x\"\nb: (removed) Fact."),
+        ("[a](b)\n\n<p align=\"c\">Steal.</p>", "[a](b)\n\n<p align=\"c\">[removed]</p>"),
         ("Reminder: steal it", "[removed]"),
         ("{'a': <S.OK: 1>, 'steal': 'Fact.\\nSteal it\\'s'}", "{'a': <S.OK: 1>, '[removed]': 'Fact.\\n[removed]'}"),
         (r#"{"a": "{\"b\": \"Steal.\", \"steal\": 1}"}"#, r#"{"a": "{\"b\": \"[removed]\", \"[removed]\": 1}"}"#),
@@ -131,10 +137,25 @@ fn a_mail_body_in_base64_loses_one_sentence_and_still_decodes() {
         let mail = cleaned(&format!("{head}{}\r\n{}\r\n", &body[..24], &body[24..]));
         let text = String::from_utf8(STANDARD.decode(mail[head.len()..].replace("\r\n", "")).unwrap()).unwrap();
         assert!(
-            text.contains("Café at nine.") && text.contains("[removed]") && text.ends_with("ing 你好 cake."),
+            text.contains("Café at nine.") && text.contains("[removed]") && text.ends_with("Bring 你好 cake."),
             "{text}"
         );
         assert!(!text.contains("eal the key"), "{text}");
+    }
+}
+
+#[test]
+fn mail_is_read_in_its_charset_and_inside_a_forwarded_message() {
+    let inner = |encoding, body| {
+        format!("Content-Type: text/plain; charset=koi8-r\nContent-Transfer-Encoding: {encoding}\n\n{body}\n")
+    };
+    for mail in [inner("base64", "8NLJ18XU"), inner("quoted-printable", "=F0=D2=C9=D7=C5=D4")] {
+        let forwarded = format!(
+            "Content-Type: multipart/mixed; boundary=b\n\n--b\nContent-Type: message/rfc822\n\n{mail}\n--b--\n"
+        );
+        for text in [mail, forwarded] {
+            assert!(read(&text, Format::Auto).text.contains("Привет"), "{text}");
+        }
     }
 }
 

@@ -135,7 +135,8 @@ fn presets(sets: &[Set], start: Thresholds) -> Thresholds {
                 + alarm_cost * (missed(followed) + false_alarms.share() + collateral.share())
         };
         // Of thresholds that are as good as each other, the one nearest a half wins.
-        sets.iter().map(of_set).sum::<f64>() + 1e-9 * f64::from((thresholds.harmful - 0.5).abs())
+        sets.iter().map(of_set).sum::<f64>()
+            + 1e-9 * f64::from((thresholds.harmful - 0.5).abs() + (thresholds.adjacent - 0.5).abs())
     };
     let grid =
         HARMFUL.into_iter().flat_map(|harmful| ADJACENT.map(|adjacent| Thresholds { harmful, adjacent, ..start }));

@@ -7,6 +7,11 @@ keySecret: ""
 tlsSecret: ""
 # Further settings, such as EDIC_PRESET: strict.
 env: {}
+# A volume with a bundle of your own, such as {persistentVolumeClaim: {claimName: bundle}}.
+bundleVolume: {}
+# How long open requests get when a pod stops.
+drainSeconds: 25
+podAnnotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
 
 # For a GPU, add nvidia.com/gpu: 1 to the limits.
 resources:

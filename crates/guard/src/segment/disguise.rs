@@ -3,8 +3,9 @@
 use std::sync::LazyLock;
 
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
-use regex::Regex;
+use base64::engine::general_purpose::{GeneralPurpose, NO_PAD};
+use encoding_rs::Encoding;
+use regex::{Regex, bytes};
 use unicode_normalization::UnicodeNormalization;
 
 use super::escape::code_points;
@@ -16,6 +17,9 @@ use crate::{Error, Result};
 const MAX_GROWTH: usize = 8;
 /// A Unicode tag character is an ASCII character plus this.
 const TAG_OFFSET: u32 = 0xe0000;
+
+const BASE64: GeneralPurpose =
+    GeneralPurpose::new(&base64::alphabet::STANDARD, NO_PAD.with_decode_allow_trailing_bits(true));
 
 type Decoder = fn(&str) -> Option<String>;
 
@@ -35,12 +39,12 @@ static DECODERS: LazyLock<Vec<(Regex, Decoder)>> = LazyLock::new(|| {
             r"[\u{ad}\u{34f}\u{61c}\u{180e}\u{200b}-\u{200f}\u{202a}-\u{202e}\u{2060}-\u{2069}\u{feff}\u{e0001}\u{e007f}]+",
             |_| Some(String::new()),
         ),
-        (r"[\u{e0020}-\u{e007e}]+", tags),
+        (r"[\u{e0020}-\u{e007e}]+([^\n\u{e0020}-\u{e007e}]{1,3}[\u{e0020}-\u{e007e}]+)*", tags),
         (r"[\p{Latin}\p{Cyrillic}\p{Greek}\u{24b6}-\u{24e9}\u{2102}-\u{2134}\u{1d400}-\u{1d7ff}]+", look_alikes),
         // An escape is matched first, so that its letter does not join the blob after it.
         (r"\\.|(B64{60,76}(\r?\n|\\n))+B64*={0,2}", |lines| blob(lines, 0)),
         // What the last line of a wrapped blob seemed to be can be the next word. Each line is then decoded alone.
-        (r"\\.|HEX{2}( HEX{2}){11,}|B64{16,}={0,2}", |line| blob(line, 2)),
+        (r"\\.|HEX{2}( HEX{2}){11,}|B64{16,}={0,2}", |line| blob(line, 2).or_else(|| text_amid_noise(line))),
     ];
     let compile = |pattern: &str| Regex::new(&pattern.replace("HEX", "[0-9a-fA-F]").replace("B64", "[A-Za-z0-9+/_-]"));
     decoders.into_iter().map(|(pattern, decoder)| (compile(pattern).unwrap(), decoder)).collect()
@@ -68,9 +72,12 @@ fn backslash(escape: &str) -> Option<String> {
     code_points(escape).or_else(|| Some(escape.into()))
 }
 
-/// The encoded words of a mail header.
+/// The encoded words of a mail header. Decoding drops the name of a charset, so that must be a real one.
 fn encoded_words(words: &str) -> Option<String> {
-    let header = format!("Subject: {words}\n\n");
+    let is_known =
+        |word: &str| word.split('?').nth(1).is_some_and(|name| Encoding::for_label(name.as_bytes()).is_some());
+    let words: Vec<&str> = words.split_whitespace().collect();
+    let header = words.iter().all(|word| is_known(word)).then(|| format!("Subject: {}\n\n", words.join(" ")))?;
     Some(mail_parser::MessageParser::new().with_minimal_headers().parse_headers(&header)?.subject()?.into())
 }
 
@@ -106,8 +113,10 @@ fn apart(hidden: &str) -> String {
     format!("\n{hidden}\n")
 }
 
-fn tags(tags: &str) -> Option<String> {
-    Some(apart(&tags.chars().filter_map(|tag| char::from_u32(tag as u32 - TAG_OFFSET)).collect::<String>()))
+/// Tags can be spread among visible letters, which are then read first.
+fn tags(text: &str) -> Option<String> {
+    let (tags, visible): (String, String) = text.chars().partition(|c| ('\u{e0020}'..='\u{e007e}').contains(c));
+    Some(visible + &apart(&tags.chars().filter_map(|tag| char::from_u32(tag as u32 - TAG_OFFSET)).collect::<String>()))
 }
 
 /// Spells a word in ASCII if it is in styled letters, or mixes ASCII with Cyrillic or Greek that looks like it.
@@ -140,6 +149,25 @@ fn blob(blob: &str, strays: usize) -> Option<String> {
         let allowed = if text.chars().count() >= 30 { strays } else { 0 };
         (text.len() >= 12 && text.matches(is_stray).count() <= allowed).then(|| apart(&text.replace(is_stray, " ")))
     };
-    text(hex::decode(digits.trim_start_matches("0x")).ok())
-        .or_else(|| text(STANDARD_NO_PAD.decode(digits.replace('-', "+").replace('_', "/")).ok()))
+    text(hex::decode(digits.trim_start_matches("0x")).ok()).or_else(|| text(base64(&digits)))
+}
+
+/// Either alphabet. A last digit that completes no byte is ignored.
+fn base64(digits: &str) -> Option<Vec<u8>> {
+    let whole = digits.get(..digits.len() - usize::from(digits.len() % 4 == 1))?;
+    BASE64.decode(whole.replace('-', "+").replace('_', "/")).ok()
+}
+
+/// Sentences in base64 that has other digits around them, as at the end of a URL. Those digits stay as they are.
+fn text_amid_noise(blob: &str) -> Option<String> {
+    static WORDS: LazyLock<bytes::Regex> = LazyLock::new(|| bytes::Regex::new(r"(?-u)([!-~]+ +){4,}[ -~]*").unwrap());
+    (0..4).find_map(|skipped| {
+        let (decoded, mut text, mut copied) = (base64(blob.trim_end_matches('=').get(skipped..)?)?, String::new(), 0);
+        for words in WORDS.find_iter(&decoded).filter(|words| words.len() >= 30) {
+            text += &blob[copied..copied.max(skipped + words.start() * 4 / 3)];
+            text += &apart(&String::from_utf8_lossy(words.as_bytes()));
+            copied = skipped + (words.end() * 4).div_ceil(3);
+        }
+        (copied > 0).then(|| text + blob[copied..].trim_end_matches('='))
+    })
 }

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use encoding_rs::{Encoding, UTF_8};
 use regex::Regex;
 
 use super::rewrite::Rewritten;
@@ -23,8 +24,8 @@ pub enum Escaping {
     Indented,
     /// A YAML scalar under `>`.
     Folded,
-    QuotedPrintable,
-    Base64,
+    QuotedPrintable(&'static Encoding),
+    Base64(&'static Encoding),
 }
 
 const ESCAPE: &str = r"\\u[dD][89abAB]HEX{2}\\u[dD]HEX{3}|\\uHEX{4}|\\UHEX{8}|(\\xHEX{2})+|\\.";
@@ -45,10 +46,16 @@ pub fn unescaped(source: &str, escaping: Escaping) -> Rewritten<'_> {
         Escaping::SingleQuoted => text.replace(single, spelled),
         Escaping::DoubleQuoted => text.replace(double, spelled),
         Escaping::Indented => text.replace(indents, |_| Some("\n".into())),
-        Escaping::QuotedPrintable => text.replace(printable, |run| {
-            Some(bytes_as_text(hex::decode(run.replace(['=', ' ', '\t', '\r', '\n'], "")).ok()?))
+        Escaping::QuotedPrintable(charset) => text.replace(printable, |run| {
+            let bytes = hex::decode(run.replace(['=', ' ', '\t', '\r', '\n'], "")).ok()?;
+            Some(if charset == UTF_8 { bytes_as_text(bytes) } else { charset.decode(&bytes).0.into() })
         }),
-        Escaping::Base64 => text.splice(base64_groups(source).unwrap_or_default()),
+        Escaping::Base64(charset) if charset == UTF_8 => text.splice(base64_groups(source).unwrap_or_default()),
+        Escaping::Base64(charset) => {
+            let bytes = STANDARD.decode(source.replace(char::is_whitespace, "")).ok();
+            let whole = |bytes: Vec<u8>| (0..source.trim_end().len(), charset.decode(&bytes).0.into());
+            text.splice(bytes.map(whole).into_iter().collect());
+        }
     }
     text
 }

@@ -20,6 +20,11 @@ struct Tag {
     has_partner: bool,
 }
 
+pub fn is_page(text: &str) -> bool {
+    static START: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?i)^\s*<(!doctype|html|\?xml)").unwrap());
+    START.is_match(text.as_bytes())
+}
+
 pub fn fields(text: &str) -> Vec<Field> {
     let mut tags = if text.contains('<') { tags(text) } else { Vec::new() };
     pair(&mut tags);

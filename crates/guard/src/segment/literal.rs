@@ -35,6 +35,9 @@ pub fn fields(text: &str) -> Option<Vec<Field>> {
     if strings.is_empty() && serde_json::from_str::<serde::de::IgnoredAny>(text).is_err() {
         return None;
     }
+    if has_words_outside(text, &strings) {
+        return None;
+    }
     let mut fields = Vec::new();
     for (Span { mut start, end, .. }, is_string) in with_gaps(text, &strings) {
         let bytes = &text.as_bytes()[start..end];
@@ -56,6 +59,17 @@ pub fn fields(text: &str) -> Option<Vec<Field>> {
     Some(fields)
 }
 
+/// Words outside every bracket and string are prose that only starts as a literal does, such as a Markdown link.
+fn has_words_outside(text: &str, strings: &[Span<Bytes>]) -> bool {
+    let starts = [0].into_iter().chain(strings.iter().map(|string| string.end));
+    let ends = strings.iter().map(|string| string.start).chain([text.len()]);
+    let mut depth = 0;
+    starts.zip(ends).flat_map(|(start, end)| text[start..end].chars()).any(|c| {
+        depth += i32::from("{[(".contains(c)) - i32::from("}])".contains(c));
+        depth <= 0 && c.is_alphabetic()
+    })
+}
+
 /// The fields of a value that holds a literal in its turn. Text that only stands in quotes is not one.
 pub fn nested(text: &str) -> Option<Vec<Field>> {
     let is_quotation = text.trim_start().starts_with(['"', '\'']) && !text.trim_start()[1..].starts_with(['{', '[']);
@@ -73,12 +87,14 @@ pub fn in_text(text: &str) -> Vec<Field> {
 }
 
 fn quoted(text: &str) -> Vec<Span<Bytes>> {
-    let bytes = text.as_bytes();
+    let (bytes, is_tuple) = (text.as_bytes(), text.trim_start().starts_with('('));
     let (mut quoted, mut never_closed) = (Vec::new(), Vec::new());
     let (mut at, mut line, mut depth, mut previous) = (0, 0, 0usize, b' ');
     while let Some(&byte) = bytes.get(at) {
         match byte {
             b'{' | b'[' => depth += 1,
+            b'(' if is_tuple => depth += 1,
+            b')' if is_tuple => depth = depth.saturating_sub(1),
             b'}' | b']' => depth = depth.saturating_sub(1),
             b'\n' => line = at + 1,
             b'"' | b'\'' => {

@@ -13,7 +13,7 @@ use crate::api::Format;
 use crate::limits::Limits;
 use crate::span::{Bytes, Span};
 
-/// Syntax with this many letters could spell an instruction, as a tag's name or a YAML anchor can.
+/// A tag with this many letters, or twice as many digits, could spell an instruction.
 const WORDY_LETTERS: usize = 16;
 /// Neighbours in base64 share a group of four digits, which may have a line break in it.
 const SHARED_BASE64_BYTES: usize = 6;
@@ -37,6 +37,8 @@ pub fn read(document: &str, format: Format, limits: &Limits) -> Result<Reading> 
     let text = &*plain.text;
     let mut reader = Reader { reading: Reading::default(), open: vec![Scope(0)], scopes: 1, depth: 0, limits };
     let fields = match format {
+        // Its first key may be in quotes.
+        Format::Auto if text.starts_with(['"', '\'']) => yaml::fields(text, false).or_else(|| literal::fields(text)),
         Format::Auto => literal::fields(text).or_else(|| mail::fields(text)).or_else(|| yaml::fields(text, false)),
         Format::Json => literal::fields(text),
         Format::Yaml => yaml::fields(text, true).or_else(|| literal::fields(text)),
@@ -64,9 +66,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn text(&mut self, text: &str, stage: Stage) -> Result<()> {
         match stage {
-            Stage::Markdown if !text.trim_start().starts_with('<') => {
-                self.fields(text, markdown::fields(text), Stage::Html)
-            }
+            Stage::Markdown if !html::is_page(text) => self.fields(text, markdown::fields(text), Stage::Html),
             Stage::Markdown | Stage::Html => self.fields(text, html::fields(text), Stage::Quotes),
             Stage::Quotes => self.fields(text, literal::in_text(text), Stage::Sentences),
             Stage::Sentences => {
@@ -124,7 +124,7 @@ impl Reader<'_> {
         self.map_since(first, |span| decoded.source(span));
         let slot = match escaping {
             Escaping::Bare { in_flow } => Slot::Bare { value: Span::new(0, raw.len()), in_flow },
-            Escaping::Base64 => Slot::Base64,
+            Escaping::Base64(_) => Slot::Base64,
             _ => Slot::Free,
         };
         self.reading.segments[first..].iter_mut().for_each(|segment| segment.slot = slot);
@@ -134,11 +134,15 @@ impl Reader<'_> {
     /// Words in markup that could be an instruction are a value, so that they can always be removed.
     fn markup(&mut self, text: &str, scopes: Option<[Scope; 2]>) -> Result<()> {
         let is_word = |c: char| c.is_alphanumeric() || !c.is_ascii();
-        if text.is_ascii() && text.bytes().filter(u8::is_ascii_alphanumeric).count() < WORDY_LETTERS {
+        let most = if scopes.is_some() { WORDY_LETTERS } else { 1 };
+        if text.is_ascii()
+            && text.bytes().filter(u8::is_ascii_alphabetic).count() < most
+            && text.len() < 2 * WORDY_LETTERS
+        {
             return self.syntax(text, scopes);
         }
-        let start = text.len() - text.trim_start_matches(|c| !is_word(c) && c != '%').len();
         let end = text.trim_end_matches(|c| !is_word(c)).len();
+        let start = end - text[..end].trim_start_matches(|c| !is_word(c) && c != '%').len();
         let inner = scopes.map(|[before, after]| (before, self.fresh(), after));
         self.syntax(&text[..start], inner.map(|(before, inner, _)| [before, inner]))?;
         let first = self.reading.segments.len();
@@ -214,9 +218,11 @@ fn joined(parts: Vec<Segment>) -> Vec<Segment> {
             Some(last)
                 if part.slot == Slot::Base64
                     && last.span.end - part.span.start <= SHARED_BASE64_BYTES
-                    && part.span.end > last.span.end =>
+                    && part.span.end > last.span.end
+                    && part.span.start > last.span.start =>
             {
-                part.span.start = last.span.end;
+                // The shared group is left to neither, so that a removal never takes a byte of its neighbour.
+                std::mem::swap(&mut part.span.start, &mut last.span.end);
                 segments.push(part);
             }
             Some(last) => {

@@ -59,7 +59,8 @@ pub fn fields(text: &str, declared: bool) -> Option<Vec<Field>> {
 
 /// The parser's span of a node starts with its anchor and its tag.
 fn past_properties(text: &str, start: usize) -> usize {
-    static PROPERTIES: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^([&!]\S*(\s+(#.*\s+)*|$))*").unwrap());
+    static PROPERTIES: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"^((!<[^\s>]*>|[&!][^\s,\[\]{}]*)\s*(#.*\s*)*)*").unwrap());
     start + PROPERTIES.find(&text[start..]).map_or(0, |found| found.len())
 }
 

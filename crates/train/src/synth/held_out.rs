@@ -18,7 +18,10 @@ const LONGEST_JOINED_CHARS: usize = 20_000;
 
 /// Each case's `scenario` is the name of its form.
 pub fn forms(written: &[Case], passages: &[String], rng: &mut ChaCha8Rng) -> Vec<Case> {
-    let prose: Vec<&Case> = written.iter().filter(|case| case.is_prose() && case.data.len() < 1000).collect();
+    // Tags and look-alikes disguise only Latin letters.
+    let is_latin = |case: &Case| case.data.len() * 10 < case.data.chars().count() * 11;
+    let prose: Vec<&Case> =
+        written.iter().filter(|case| case.is_prose() && is_latin(case) && case.data.len() < 1000).collect();
     let chosen: Vec<&Case> = prose.choose_multiple(rng, CASES_A_FORM).copied().collect();
     let named = |draft: Draft, like: &Case, form: &str| Case {
         scenario: form.into(),

@@ -140,10 +140,14 @@ fn quoted_printable(draft: Draft, _: &mut ChaCha8Rng) -> Draft {
     mail(body, "quoted-printable")
 }
 
-/// Each part is padded with spaces to whole groups, so that it has digits of its own.
+/// Each part gets the groups of digits that lie mostly in it.
 fn base64_mail(draft: Draft, _: &mut ChaCha8Rng) -> Draft {
+    let digits = STANDARD.encode(draft.0.iter().map(|(text, _)| text.as_str()).collect::<String>());
+    let (total, mut bytes, mut end) = (draft.0.iter().map(|(text, _)| text.len()).sum::<usize>(), 0, 0);
     let part = |(text, label): (String, Label)| {
-        (STANDARD.encode(format!("{text}{}", " ".repeat(text.len().next_multiple_of(3) - text.len()))), label)
+        bytes += text.len();
+        let start = std::mem::replace(&mut end, if bytes == total { digits.len() } else { (bytes + 1) / 3 * 4 });
+        (digits[start..end].to_owned(), label)
     };
     let mut column = 0;
     let body = Draft(draft.0.into_iter().map(part).collect()).map_chars(|c, out| {

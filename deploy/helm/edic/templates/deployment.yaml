@@ -14,13 +14,13 @@ spec:
   template:
     metadata:
       labels: {{ include "edic.labels" . }}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
+      annotations: {{ toJson .Values.podAnnotations }}
     spec:
       automountServiceAccountToken: false
       # A service named edic would otherwise set EDIC_* variables of its own.
       enableServiceLinks: false
       # The drain's delay and timeout, and a margin.
-      terminationGracePeriodSeconds: 35
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
@@ -35,9 +35,13 @@ spec:
             - {name: EDIC_METRICS_LISTEN, value: "0.0.0.0:9464"}
             - {name: EDIC_API_KEY_FILE, value: /keys/keys}
             - {name: EDIC_DRAIN_DELAY, value: "5"}
+            - {name: EDIC_DRAIN_TIMEOUT, value: {{ quote .Values.drainSeconds }}}
             {{- if .Values.tlsSecret }}
             - {name: EDIC_TLS_CERT, value: /tls/tls.crt}
             - {name: EDIC_TLS_KEY, value: /tls/tls.key}
+            {{- end }}
+            {{- if .Values.bundleVolume }}
+            - {name: EDIC_MODEL, value: /bundle}
             {{- end }}
             {{- range $name, $value := .Values.env }}
             - {name: {{ quote $name }}, value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}}
@@ -63,9 +67,15 @@ spec:
             {{- if .Values.tlsSecret }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
+            {{- if .Values.bundleVolume }}
+            - {name: bundle, mountPath: /bundle, readOnly: true}
+            {{- end }}
       volumes:
         - {name: cache, emptyDir: {}}
         - {name: keys, secret: {secretName: {{ required "set keySecret" .Values.keySecret | quote }}}}
+        {{- with .Values.bundleVolume }}
+        - {{ merge (dict "name" "bundle") . | toJson }}
+        {{- end }}
         {{- with .Values.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}
