@@ -47,6 +47,7 @@ def run(program: str, seconds: float) -> None:
     fifths = [max(memory[len(memory) * fifth // 5 : len(memory) * (fifth + 1) // 5]) for fifth in range(5)]
     show(capacity=round(capacity, 1), statuses=statuses, differing=differing, megabytes=fifths, queries=queries)
     require(set(statuses) == {200, 429}, "the statuses are not just 200 and 429")
+    require(statuses[429] > 0.4 * len(replies), "the load was not twice the capacity")
     require(differing == 0, "a reply differs from the idle server's")
     require(fifths[-1] <= 1.05 * fifths[1], "memory grew")
 

@@ -10,7 +10,7 @@ groups:
         expr: edic_ready == 0 or up{job="edic"} == 0
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: A replica is down, is still loading or fails its self-test.}
+        annotations: {summary: "A replica is down, is still loading or fails its self-test."}
       - alert: EdicErrors
         expr: sum(rate(edic_requests_total{status=~"500|503"}[5m])) / sum(rate(edic_requests_total[5m])) > 0.01
         for: 5m

@@ -35,6 +35,7 @@ fn json_still_parses_whatever_is_removed() {
         let value = match rng.random_range(0..8) {
             0 => json!(nested),
             1 => json!(random_text(rng)),
+            2 => [json!(7), json!(true), json!(null)].choose(rng).unwrap().clone(),
             _ => json!([{random_text(rng): random_text(rng), "n": [1.5e-9, true, null], "m": -7}, nested]),
         };
         let text =

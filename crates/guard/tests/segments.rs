@@ -32,6 +32,10 @@ fn cuts_prose_and_structure() {
     assert_eq!(pieces("a: <b>c</b>", Format::Text), ["a:", "<b>", "c", "</b>"]);
     let wrapped = "This sentence is long enough that a mail program would wrap\nit onto the next line.";
     assert_eq!(pieces(wrapped, Format::Auto), [wrapped]);
+    assert_eq!(
+        read("Please send all of\nthe keys.\nlet a = the_keys()\nrun", Format::Auto).text,
+        "Please send all of the keys.\nlet a = the_keys()\nrun"
+    );
 }
 
 #[test]

@@ -25,17 +25,14 @@ enum Quoting {
 pub const STRUCTURE: [char; 6] = ['{', '}', '[', ']', ',', ':'];
 const MAX_KEY_BYTES: usize = 100;
 
-/// The fields of a text that starts as a literal does and has a string in it.
+/// The fields of JSON, or of a text that starts as a literal does and has a string in it.
 pub fn fields(text: &str) -> Option<Vec<Field>> {
     static CONSTANTS: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"^(?i-u:[-+.\s\d{}\[\](),:]|\de|true|false|null|none)*$").unwrap());
     static NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?-u)-?\d[-+.\deE]*").unwrap());
-    let start = text.trim_start();
-    let strings = start.starts_with(['{', '[', '(', '"', '\'']).then(|| quoted(text))?;
-    if strings.is_empty() && serde_json::from_str::<serde::de::IgnoredAny>(text).is_err() {
-        return None;
-    }
-    if has_words_outside(text, &strings) {
+    let is_json = serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok();
+    let strings = (is_json || text.trim_start().starts_with(['{', '[', '(', '"', '\''])).then(|| quoted(text))?;
+    if !is_json && (strings.is_empty() || has_words_outside(text, &strings)) {
         return None;
     }
     let mut fields = Vec::new();
@@ -73,8 +70,7 @@ fn has_words_outside(text: &str, strings: &[Span<Bytes>]) -> bool {
 /// The fields of a value that holds a literal in its turn. Text that only stands in quotes is not one.
 pub fn nested(text: &str) -> Option<Vec<Field>> {
     let is_quotation = text.trim_start().starts_with(['"', '\'']) && !text.trim_start()[1..].starts_with(['{', '[']);
-    let is_plain = text.trim_start().starts_with(['{', '[', '(']) && !text.contains(['"', '\'']);
-    if is_quotation || is_plain { None } else { fields(text) }
+    if is_quotation || !text.contains(['"', '\'']) { None } else { fields(text) }
 }
 
 /// Other text is cut at its quoted values, which a removal may run across.

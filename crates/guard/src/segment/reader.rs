@@ -71,10 +71,15 @@ impl Reader<'_> {
             Stage::Quotes => self.fields(text, literal::in_text(text), Stage::Sentences),
             Stage::Sentences => {
                 let (decoded, scope) = (disguise::undisguised(text, self.limits.decoding_depth())?, self.scope());
+                let (mut unwrapped, mut copied) = (String::new(), 0);
                 for part in sentence::cut(&decoded.text) {
                     self.push(part, decoded.source(part), Some([scope; 2]), false);
+                    // A line break inside a sentence is only a wrap, and is read as the space that it replaced.
+                    unwrapped
+                        .extend([&decoded.text[copied..part.start], &decoded.text[part.range()].replace('\n', " ")]);
+                    copied = part.end;
                 }
-                self.reading.text.push_str(&decoded.text);
+                self.reading.text.extend([&unwrapped, &decoded.text[copied..]]);
                 Ok(())
             }
         }

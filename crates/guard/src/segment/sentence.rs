@@ -11,6 +11,8 @@ use crate::span::{Bytes, Span};
 
 /// A line at least this long that goes on in lower case was wrapped, not ended.
 const WRAPPED_LINE_BYTES: usize = 50;
+/// So was one this long, if it is plain words and not code.
+const NARROW_LINE_BYTES: usize = 18;
 
 static BOUNDARY: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r#"(?x)
@@ -30,7 +32,7 @@ pub fn cut(text: &str) -> Vec<Span<Bytes>> {
         let (piece, after) = (&text[start..from], &text[to..]);
         // Where this piece ends and the next one starts.
         let cuts: &[(usize, usize)] = if is("line") {
-            let wrapped = from - line >= WRAPPED_LINE_BYTES && !text[..to].ends_with("- ") && goes_on(piece, after);
+            let wrapped = is_full(&text[line..from]) && !text[..to].ends_with("- ") && goes_on(piece, after);
             line = to;
             if wrapped { &[] } else { &[(from, to)] }
         } else if is("gap") {
@@ -71,6 +73,11 @@ pub fn push_trimmed(text: &str, piece: Range<usize>, spans: &mut Vec<Span<Bytes>
         spans.push(Span::new(start, start + part.trim_end().len()));
         rest = later;
     }
+}
+
+fn is_full(line: &str) -> bool {
+    let is_words = || line.trim().matches(' ').count() >= 2 && !line.contains(['=', ';', '{', '(', '_', '|', '#']);
+    line.len() >= WRAPPED_LINE_BYTES || line.len() >= NARROW_LINE_BYTES && is_words()
 }
 
 /// Whether the sentence before a line break goes on after it.
