@@ -19,7 +19,7 @@ async fn each_limit_admits_its_own_size_and_refuses_one_more() {
         ("documents", 3, &|n| json!({"documents": vec![""; n]}).to_string()),
         ("text_bytes", 900, &|n| one(" ".repeat(n))),
         ("query_tokens", 40, &|n| json!({"documents": [], "query": "7".repeat(n - 8)}).to_string()),
-        ("input_tokens", 150, &|n| json!({"documents": ["7".repeat(n - 9)], "query": "7"}).to_string()),
+        ("input_tokens", 150, &|n| json!({"documents": ["1".repeat(n - 9)], "query": "7"}).to_string()),
         ("nesting", 3, &|n| one(nested(n))),
         ("decoding_depth", 4, &|n| one(encoded(n))),
         ("max_tokens", 2, &|n| json!({"documents": [], "max_tokens": n}).to_string()),

@@ -2,6 +2,9 @@
 
 import collections
 import contextlib
+import getpass
+import grp
+import os
 import signal
 import tempfile
 import threading
@@ -33,7 +36,8 @@ def run(program: str) -> None:
         temporary = "".join(
             f"{use}_temp_path {folder};" for use in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         )
-        config = f"daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}}"
+        user = f"user {getpass.getuser()} {grp.getgrgid(os.getgid()).gr_name};"
+        config = f"{user} daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}}"
         Path(folder, "config").write_text(f"{config} http {{ access_log off; {temporary}\n{site} }}")
         stack.enter_context(running(["nginx", "-e", "stderr", "-c", f"{folder}/config"], front, "/readyz"))
 

@@ -81,6 +81,7 @@ pub struct ActRequest {
     #[schema(minimum = 0, maximum = 2)]
     pub temperature: Option<f32>,
     /// Makes sampling repeatable.
+    #[schema(format = "uint64")]
     pub seed: Option<u64>,
 }
 
