@@ -16,7 +16,8 @@ PLACES = 32
 
 def run(program: str, seconds: float) -> None:
     bodies, port = requests(100), free_port()
-    flags = ["--cache-size=64", f"--max-concurrent-requests={PLACES}"]
+    # A larger cache would raise the capacity as requests are shed. This one gets a hit, for the dashboard.
+    flags = ["--cache-size=1", f"--max-concurrent-requests={PLACES}"]
     with edic([program], *flags) as server, tempfile.TemporaryDirectory() as folder:
         config = (ROOT / "deploy/prometheus/prometheus.yml").read_text().replace("15s", "2s")
         config = config.replace("edic:9464", f"127.0.0.1:{server.port}")
@@ -27,6 +28,7 @@ def run(program: str, seconds: float) -> None:
             return call(server.port, "/v1/classify", bodies[index % len(bodies)])
 
         with running([*prometheus, f"--web.listen-address=127.0.0.1:{port}"], port, "/-/ready"):
+            classify(0)
             idle = [classify(index) for index in range(len(bodies))]
             with ThreadPoolExecutor(PLACES // 2) as pool:
                 started = time.monotonic()
