@@ -7,6 +7,9 @@ use std::io::{Read, Write};
 use common::*;
 use serde_json::{Value, json};
 
+/// Makes a request of a given size.
+type Body<'a> = &'a dyn Fn(usize) -> String;
+
 #[tokio::test]
 async fn each_limit_admits_its_own_size_and_refuses_one_more() {
     let nested = |depth| (0..depth).fold("a".to_owned(), |text, _| json!([text]).to_string());
@@ -14,7 +17,7 @@ async fn each_limit_admits_its_own_size_and_refuses_one_more() {
     let padded = |bytes: usize| format!("{:bytes$}", r#"{"documents": []}"#);
     let one = |text: String| json!({"documents": [text]}).to_string();
     // Each digit is a token.
-    let limits: [(&str, usize, &dyn Fn(usize) -> String); 8] = [
+    let limits: [(&str, usize, Body); 8] = [
         ("body_bytes", 5000, &padded),
         ("documents", 3, &|n| json!({"documents": vec![""; n]}).to_string()),
         ("text_bytes", 900, &|n| one(" ".repeat(n))),
