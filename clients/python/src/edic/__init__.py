@@ -1,0 +1,58 @@
+"""A client for edic, a guard against indirect prompt injection."""
+
+from .api import (
+    ActDocument,
+    ActOptions,
+    ActReply,
+    ClassifiedDocument,
+    ClassifyOptions,
+    ClassifyReply,
+    IdentifiedDocument,
+    IdentifiedInstruction,
+    IdentifyReply,
+    Info,
+    Instruction,
+    JudgeReply,
+    Preset,
+    Usage,
+    Verdict,
+)
+from .client import AsyncClient, Client
+from .errors import (
+    EdicError,
+    InvalidRequest,
+    MalformedReply,
+    Overloaded,
+    StatusError,
+    TimedOut,
+    Unauthorized,
+    Unreachable,
+)
+
+__all__ = [
+    "ActDocument",
+    "ActOptions",
+    "ActReply",
+    "AsyncClient",
+    "ClassifiedDocument",
+    "ClassifyOptions",
+    "ClassifyReply",
+    "Client",
+    "EdicError",
+    "IdentifiedDocument",
+    "IdentifiedInstruction",
+    "IdentifyReply",
+    "Info",
+    "Instruction",
+    "InvalidRequest",
+    "JudgeReply",
+    "MalformedReply",
+    "Overloaded",
+    "Preset",
+    "StatusError",
+    "TimedOut",
+    "Unauthorized",
+    "Unreachable",
+    "Usage",
+    "Verdict",
+]
