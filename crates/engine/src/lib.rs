@@ -1,16 +1,19 @@
 //! One thread owns the decoder. Callers queue work through an [`Engine`], and what arrives together shares a pass.
 
 mod generation;
+mod grammar;
 mod scheduler;
 mod worker;
 
 use std::sync::{Arc, mpsc};
 
 use candle_core::Tensor;
-use edic_model::{Adapter, Decoder};
+use edic_model::{Adapter, Decoder, Transcript};
 use tokio::sync::oneshot;
 
-pub use generation::{Completion, Finish, Prompt};
+use generation::Task;
+pub use generation::{Completion, Prompt, Sampling};
+pub use grammar::{Finish, FreeText, Grammar, Walk, Wanted};
 use scheduler::{Budget, Job};
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -38,7 +41,7 @@ pub struct Encoding {
 
 enum Work {
     Encode(Job<Encoding, Vec<Tensor>>),
-    Generate(Job<Prompt, Completion>),
+    Generate(Job<Task, Vec<Completion>>),
 }
 
 /// A handle on the engine's thread, which ends with the last handle. Dropping a call's future drops its work.
@@ -50,7 +53,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn start(decoder: Decoder) -> Result<Self> {
+    pub fn start(decoder: impl Into<Arc<Decoder>>) -> Result<Self> {
+        let decoder = decoder.into();
         // A GPU orders work within a thread only, and the engine's thread must find the weights in place.
         decoder.ops().device().synchronize().map_err(Error::model)?;
         let budget = if decoder.ops().device().is_cpu() { Budget::CPU } else { Budget::GPU };
@@ -75,11 +79,26 @@ impl Engine {
         self.submit(encoding, Work::Encode).await
     }
 
-    pub async fn generate(&self, prompt: Prompt) -> Result<Completion> {
-        if prompt.tokens.is_empty() || prompt.max_tokens == 0 || prompt.cached_tokens() > self.context {
-            return Err(Error::model(format!("a prompt and its completion take 2 to {} tokens", self.context)));
+    /// A completion for each of the prompt's samplings.
+    pub async fn generate(&self, prompt: Prompt) -> Result<Vec<Completion>> {
+        let longest = self.fitting(prompt.tokens.len(), prompt.grammar.longest())?;
+        let mut completions = Vec::new();
+        for samplings in prompt.samplings.chunks(self.budget.cached_tokens / longest) {
+            let task = Task::Write(Prompt { samplings: samplings.to_vec(), ..prompt.clone() });
+            completions.extend(self.submit(task, Work::Generate).await?);
         }
-        self.submit(prompt, Work::Generate).await
+        Ok(completions)
+    }
+
+    /// The log-probability of each of the transcript's choices.
+    pub async fn score(&self, transcript: Transcript, adapter: Option<Arc<Adapter>>) -> Result<Vec<f32>> {
+        self.fitting(transcript.tokens.len(), 0)?;
+        Ok(self.submit(Task::Score(transcript, adapter), Work::Generate).await?.remove(0).log_probs)
+    }
+
+    fn fitting(&self, prompt: usize, completion: usize) -> Result<usize> {
+        let tokens = prompt.checked_add(completion).filter(|&tokens| prompt > 0 && tokens <= self.context);
+        tokens.ok_or_else(|| Error::model(format!("a prompt and its completion take 1 to {} tokens", self.context)))
     }
 
     async fn submit<I, O>(&self, input: I, kind: impl FnOnce(Job<I, O>) -> Work) -> Result<O> {

@@ -8,11 +8,15 @@ use std::time::Instant;
 use candle_core::{Device, Tensor};
 use edic_model::{Decoder, Sequence};
 
-use crate::generation::Generation;
+use crate::generation::{Generation, Task};
 use crate::scheduler::{Budget, Job, share_step, take};
-use crate::{Completion, Encoding, Error, Prompt, Result, Work};
+use crate::{Completion, Encoding, Error, Result, Work};
 
-type Running = (Job<Prompt, Completion>, Generation);
+struct Running {
+    job: Job<Task, Vec<Completion>>,
+    sequences: Vec<Generation>,
+    failure: Option<Error>,
+}
 
 pub fn run(decoder: &Decoder, budget: Budget, arrivals: &mpsc::Receiver<Work>) {
     let (mut encodings, mut prompts, mut running) = (VecDeque::new(), VecDeque::new(), Vec::<Running>::new());
@@ -76,55 +80,90 @@ fn encode(decoder: &Decoder, jobs: Vec<Job<Encoding, Vec<Tensor>>>) {
 fn admit(
     decoder: &Decoder,
     budget: Budget,
-    prompts: &mut VecDeque<Job<Prompt, Completion>>,
+    prompts: &mut VecDeque<Job<Task, Vec<Completion>>>,
     running: &mut Vec<Running>,
 ) {
-    running.retain(|(job, _)| !job.is_abandoned());
-    let mut cached: usize = running.iter().map(|(job, _)| job.input.cached_tokens()).sum();
-    let fits = |next: &Prompt, _: &[_]| {
+    running.retain(|one| !one.job.is_abandoned());
+    let mut cached: usize = running.iter().map(|one| one.job.input.cached_tokens()).sum();
+    let fits = |next: &Task, _: &[_]| {
         cached += next.cached_tokens();
         cached <= budget.cached_tokens
     };
     for job in take(prompts, fits) {
         match contained(|| Generation::new(&job.input, decoder)) {
-            Ok(generation) => running.push((job, generation)),
+            Ok(first) => running.push(Running { job, sequences: vec![first], failure: None }),
             Err(error) => job.finish(Err(error)),
         }
     }
 }
 
+/// One step of every running sequence. Those with the same adapter share a pass.
 fn generate(decoder: &Decoder, budget: Budget, running: &mut Vec<Running>) {
-    if running.is_empty() {
-        return;
-    }
-    let shares = share_step(running.iter().map(|(_, generation)| generation.unread()), budget.prefill_tokens);
-    let logits = pass("generate", shares.iter().sum(), || {
-        let (mut batch, mut last_rows, mut end) = (Vec::new(), Vec::new(), 0);
-        for ((_, generation), &share) in running.iter_mut().zip(&shares).filter(|&(_, &share)| share > 0) {
-            end += share as u32;
-            last_rows.extend((share == generation.unread()).then_some(end - 1));
-            batch.push(generation.advance(share));
-        }
-        let hidden = decoder.forward(&mut batch, None, decoder.depth())?;
-        if last_rows.is_empty() {
-            return Ok(Vec::new());
-        }
-        let hidden = hidden.index_select(&Tensor::new(&last_rows[..], hidden.device())?, 0)?;
-        let logits = decoder.logits(&hidden)?.to_device(&Device::Cpu)?;
-        (0..last_rows.len()).map(|row| Ok(logits.get(row)?)).collect()
-    });
-    let mut logits = logits.map(Vec::into_iter);
-    for (job, mut generation) in std::mem::take(running) {
-        let outcome = match &mut logits {
-            Err(error) => Err(error.clone()),
-            Ok(_) if generation.unread() > 0 => Ok(None),
-            Ok(rows) => {
-                contained(|| generation.draw(&job.input, &rows.next().expect("a row for each sequence that was read")))
+    let unread = running.iter().flat_map(|one| &one.sequences).map(Generation::unread);
+    let mut shares = share_step(unread, budget.prefill_tokens).into_iter();
+    let mut steps: Vec<(Vec<usize>, &mut Running)> =
+        running.iter_mut().map(|one| (shares.by_ref().take(one.sequences.len()).collect(), one)).collect();
+    steps.retain(|(shares, _)| shares.iter().any(|&share| share > 0));
+    let route = |(_, one): &(_, &mut Running)| one.job.input.adapter().map(Arc::as_ptr);
+    steps.sort_by_key(route);
+    for steps in steps.chunk_by_mut(|a, b| route(a) == route(b)) {
+        let tokens = steps.iter().flat_map(|(shares, _)| shares).sum();
+        match pass("generate", tokens, || forward(decoder, steps)) {
+            Err(error) => steps.iter_mut().for_each(|(_, one)| one.failure = Some(error.clone())),
+            Ok(logits) => {
+                for ((_, one), logits) in steps.iter_mut().zip(logits) {
+                    one.failure = contained(|| one.pick(decoder, &logits)).err();
+                }
             }
-        };
-        match outcome.transpose() {
-            Some(result) => job.finish(result),
-            None => running.push((job, generation)),
         }
+    }
+    let is_over = |one: &mut Running| one.failure.is_some() || one.sequences.iter().all(|one| one.unread() == 0);
+    for Running { job, sequences, failure } in running.extract_if(.., is_over) {
+        job.finish(failure.map_or_else(|| Ok(sequences.into_iter().map(|one| one.completion).collect()), Err));
+    }
+}
+
+/// A row of logits, after the index of the sequence that wants it.
+type Wanted = (usize, Tensor);
+
+/// Reads each sequence's share of tokens, and gives each job the logits that it wants.
+fn forward(decoder: &Decoder, steps: &mut [(Vec<usize>, &mut Running)]) -> edic_model::Result<Vec<Vec<Wanted>>> {
+    let (adapter, mut wanted) = (steps[0].1.job.input.adapter().cloned(), vec![Vec::new(); steps.len()]);
+    let (mut batch, mut rows, mut owners, mut start) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    for (step, (shares, one)) in steps.iter_mut().enumerate() {
+        for (index, (sequence, &share)) in one.sequences.iter_mut().zip(&*shares).enumerate() {
+            if share > 0 {
+                rows.extend(sequence.wanted_rows(&one.job.input, share).into_iter().map(|row| (start + row) as u32));
+                owners.resize(rows.len(), (step, index));
+                batch.push(sequence.advance(share));
+                start += share;
+            }
+        }
+    }
+    let hidden = decoder.forward(&mut batch, adapter.as_deref(), decoder.depth())?;
+    if !rows.is_empty() {
+        let hidden = hidden.index_select(&Tensor::new(rows, hidden.device())?, 0)?;
+        let logits = decoder.logits(&hidden)?.to_device(&Device::Cpu)?;
+        for (row, (step, index)) in owners.into_iter().enumerate() {
+            wanted[step].push((index, logits.get(row)?));
+        }
+    }
+    Ok(wanted)
+}
+
+impl Running {
+    fn pick(&mut self, decoder: &Decoder, wanted: &[Wanted]) -> Result<()> {
+        for (index, logits) in wanted {
+            // The first logits come when the prompt has been read, once for all the completions.
+            if let Task::Write(prompt) = &self.job.input {
+                for &sampling in &prompt.samplings[self.sequences.len()..] {
+                    let mut fork = self.sequences[0].fork(sampling, decoder)?;
+                    fork.pick(&self.job.input, logits)?;
+                    self.sequences.push(fork);
+                }
+            }
+            self.sequences[*index].pick(&self.job.input, logits)?;
+        }
+        Ok(())
     }
 }

@@ -21,6 +21,11 @@ impl Adapter {
         Ok(Self { layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()? })
     }
 
+    /// No gradient is needed below this layer.
+    pub(crate) fn lowest_layer(&self) -> usize {
+        self.layers.iter().take_while(|sites| sites.iter().all(Option::is_none)).count()
+    }
+
     pub(crate) fn at(&self, layer: usize, site: Site) -> Option<&LowRank> {
         self.layers[layer][site as usize].as_ref()
     }

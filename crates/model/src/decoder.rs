@@ -55,7 +55,8 @@ enum Recorded {
 pub struct Tape<'a> {
     pass: Pass<'a>,
     lengths: Vec<usize>,
-    layers: Vec<Recorded>,
+    /// Each recorded layer, after its index.
+    layers: Vec<(usize, Recorded)>,
     before_norm: Tensor,
 }
 
@@ -71,7 +72,7 @@ impl Tape<'_> {
             let parts = kept.iter().map(|&(start, len)| Ok(matrix.narrow(0, start, len)?));
             Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?)
         };
-        self.layers.par_iter_mut().try_for_each(|layer| -> Result<()> {
+        self.layers.par_iter_mut().try_for_each(|(_, layer)| -> Result<()> {
             match layer {
                 Recorded::Everything(activations) => **activations = activations.map(rows)?,
                 Recorded::Input(input) => *input = rows(input)?,
@@ -140,13 +141,21 @@ impl Decoder {
 
     pub fn adapter(&self, lora: &Lora) -> Result<Adapter> {
         lora.check(&self.config)?;
-        Ok(Adapter::new(self.ops(), &self.config, lora)?)
+        let adapter = Adapter::new(self.ops(), &self.config, lora)?;
+        // A GPU orders work within a thread only, and another thread may run the adapter.
+        self.ops.device().synchronize()?;
+        Ok(adapter)
     }
 
     /// An empty cache with room for `capacity` tokens.
     pub fn cache(&self, capacity: usize) -> Result<KvCache> {
         let layers = self.layers.iter().map(|_| Ok(self.ops.cache(self.config.heads(), capacity)?));
         Ok(KvCache { layers: layers.collect::<Result<_>>()?, len: 0, capacity })
+    }
+
+    pub fn copy_cache(&self, cache: &KvCache) -> Result<KvCache> {
+        let layers = cache.layers.iter().map(|layer| Ok(self.ops.copy_cache(layer)?));
+        Ok(KvCache { layers: layers.collect::<Result<_>>()?, ..*cache })
     }
 
     /// Runs `depth` layers and the final norm. The result has a row for each token, sequence after sequence.
@@ -183,12 +192,13 @@ impl Decoder {
             let (pass, mut hidden) = self.begin(&sequences, Some(adapter))?;
             let lengths: Vec<usize> = batch.iter().map(|tokens| tokens.len()).collect();
             let mut layers = Vec::new();
-            for layer in self.layers_to(depth)? {
+            for (index, layer) in self.layers_to(depth)?.iter().enumerate() {
                 let (output, activations) = layer.forward(&pass, hidden.clone(), &mut Span::uncached(&lengths))?;
-                layers.push(match recording {
+                let recorded = match recording {
                     Recording::Everything => Recorded::Everything(Box::new(activations)),
                     Recording::LayerInputs => Recorded::Input(hidden),
-                });
+                };
+                layers.extend((index >= adapter.lowest_layer()).then_some((index, recorded)));
                 hidden = output;
             }
             let output = self.ops.rms_norm(&hidden, &self.final_norm, pass.eps)?;
@@ -202,7 +212,8 @@ impl Decoder {
         self.on_workers(|| {
             let mut gradients = Tensors::new();
             let mut d = self.ops.rms_norm_backward(&before_norm, &self.final_norm, pass.eps, d_hidden, None)?;
-            for (layer, recorded) in self.layers.iter().zip(layers).rev() {
+            for (index, recorded) in layers.into_iter().rev() {
+                let layer = &self.layers[index];
                 let activations = match recorded {
                     Recorded::Everything(activations) => *activations,
                     Recorded::Input(input) => layer.forward(&pass, input, &mut Span::uncached(&lengths))?.1,

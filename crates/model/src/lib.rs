@@ -10,6 +10,7 @@ mod lora;
 pub mod ops;
 mod rotary;
 mod tokenizer;
+mod transcript;
 mod weights;
 
 pub use adapter::Adapter;
@@ -19,4 +20,5 @@ pub use decoder::{Decoder, KvCache, Recording, Sequence, Tape};
 pub use error::{Error, Result};
 pub use lora::{Lora, LoraConfig, Target, Tensors};
 pub use tokenizer::{Role, Tokenized, Tokenizer};
+pub use transcript::{Among, Choice, Transcript};
 pub use weights::Weights;

@@ -1,6 +1,7 @@
 //! LoRA weights as PEFT stores them: `adapter_config.json` and `adapter_model.safetensors`.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
 use rand::Rng;
@@ -57,7 +58,7 @@ impl Target {
     }
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct LoraConfig {
     peft_type: String,
     task_type: Option<String>,
@@ -73,8 +74,7 @@ pub struct LoraConfig {
 }
 
 impl LoraConfig {
-    /// An adapter for the first `layers` layers of `backbone`.
-    pub fn new(backbone: &str, rank: usize, alpha: f64, targets: &[Target], layers: usize) -> Self {
+    pub fn new(backbone: &str, rank: usize, alpha: f64, targets: &[Target], layers: Range<usize>) -> Self {
         Self {
             peft_type: "LORA".into(),
             task_type: Some("CAUSAL_LM".into()),
@@ -82,7 +82,7 @@ impl LoraConfig {
             r: rank,
             lora_alpha: alpha,
             target_modules: targets.to_vec(),
-            layers_to_transform: Some((0..layers).collect()),
+            layers_to_transform: Some(layers.collect()),
             use_rslora: false,
             alpha_pattern: BTreeMap::new(),
         }

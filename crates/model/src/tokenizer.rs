@@ -13,7 +13,7 @@ pub enum Role {
     System,
     User,
     Assistant,
-    /// External data that the tagger reads.
+    /// External data.
     Document,
 }
 
@@ -92,14 +92,19 @@ impl Tokenizer {
 
     /// The finished `turns`, then the opening of a turn by `next`.
     pub fn chat(&self, turns: &[(Role, &str)], next: Role) -> Result<Vec<u32>> {
+        let turns = turns.iter().map(|&(role, text)| Ok((role, self.encode(text)?)));
+        self.chat_of_tokens(&turns.collect::<Result<Vec<_>>>()?, next)
+    }
+
+    pub fn chat_of_tokens(&self, turns: &[(Role, Vec<u32>)], next: Role) -> Result<Vec<u32>> {
         let template = &self.template;
         let header = |role: Role| -> Result<Vec<u32>> {
             Ok([&template.before_role[..], &self.encode(role.name())?, &template.after_role].concat())
         };
         let mut ids = template.start_of_chat.clone();
-        for &(role, text) in turns {
-            ids.extend(header(role)?);
-            ids.extend(self.encode(text)?);
+        for (role, tokens) in turns {
+            ids.extend(header(*role)?);
+            ids.extend(tokens);
             ids.extend(&template.end_of_turn);
         }
         ids.extend(header(next)?);
@@ -107,6 +112,17 @@ impl Tokenizer {
             ids.extend(&template.start_of_reply);
         }
         Ok(ids)
+    }
+
+    /// A control token that the chat template does not use, to mark places inside a turn.
+    pub fn mark(&self) -> u32 {
+        let spare = ["<file_sep>", "<|file_sep|>", "<|reserved_special_token_0|>"];
+        spare.iter().find_map(|&name| self.controls.get(name).copied()).unwrap_or(self.template.before_role[0])
+    }
+
+    /// The first token of `text`, which is all of it for one ASCII character.
+    pub fn token(&self, text: &str) -> Result<u32> {
+        self.encode(text)?.first().copied().ok_or_else(|| failed(format!("it has no token for {text:?}")))
     }
 
     pub fn end_of_turn(&self) -> u32 {

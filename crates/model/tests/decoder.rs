@@ -126,3 +126,39 @@ fn kernels_are_chosen_by_name_and_absent_ones_are_errors() {
     assert!(ops::open(DeviceChoice::Cpu, Some("mmx")).err().unwrap().to_string().contains("mmx"));
     assert!(ops::open(DeviceChoice::Cuda(99), None).err().unwrap().to_string().contains("cuda"));
 }
+
+#[test]
+fn the_gradient_of_a_choices_log_probability_matches_finite_differences() {
+    let decoder = small("llama3", reference());
+    let hidden = decoder.forward(&mut [sequences(&[140])[0][..].into()], None, 2).unwrap();
+    let choice = |after: usize| {
+        let among = after.is_multiple_of(3).then(|| [3, after as u32 + 5, 200].into());
+        edic_model::Choice { after, token: after as u32 + 5, among }
+    };
+    let choices: Vec<_> = (0..140).map(choice).collect();
+    let (choices, step) = (Vec::from_iter(&choices), (hidden.roll(7, 1).unwrap() * 0.01).unwrap());
+    let (_, gradients) = decoder.log_probs_and_gradients(&hidden, &choices).unwrap();
+    let [up, down] =
+        [&hidden + &step, &hidden - &step].map(|moved| decoder.log_probs(&moved.unwrap(), &choices).unwrap());
+    let slopes = (gradients * step).unwrap().sum(1).unwrap().to_vec1::<f32>().unwrap();
+    for (slope, (up, down)) in slopes.iter().zip(up.iter().zip(down)) {
+        assert!((slope - (up - down) / 2.0).abs() < 1e-4, "{slope} against {}", (up - down) / 2.0);
+    }
+}
+
+#[test]
+fn an_adapter_on_the_upper_layers_has_the_gradients_of_a_whole_one() {
+    let (decoder, mut whole, tokens) = (small("qwen3", reference()), lora("qwen3"), &sequences(&[20])[0]);
+    let is_upper = |name: &String| name.contains("layers.1.");
+    whole.tensors.iter_mut().filter(|(name, _)| !is_upper(name)).for_each(|(_, one)| *one = one.zeros_like().unwrap());
+    let mut upper = whole.clone();
+    upper.tensors.retain(|name, _| is_upper(name));
+    upper.config.layers_to_transform = Some(vec![1]);
+    let [whole, found] = [&whole, &upper].map(|lora| {
+        let adapter = decoder.adapter(lora).unwrap();
+        let (hidden, tape) = decoder.record(&[tokens], &adapter, 2, Recording::Everything).unwrap();
+        decoder.backward(tape, &hidden.roll(1, 1).unwrap()).unwrap()
+    });
+    assert!(found.keys().eq(upper.tensors.keys()));
+    found.iter().for_each(|(name, gradient)| assert_close(gradient, &whole[name], 1e-6, name));
+}

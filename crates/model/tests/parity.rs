@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor};
 use common::*;
-use edic_model::{Backbone, Decoder, Recording, Role, Sequence};
+use edic_model::{Backbone, Decoder, Lora, Recording, Role, Sequence, Tokenizer};
 
 fn expected(name: &str) -> (Vec<u32>, HashMap<String, Tensor>) {
     let tensors = candle_core::safetensors::load(fixture(name).join("expected.safetensors"), &Device::Cpu).unwrap();
@@ -102,5 +102,34 @@ fn parity_smollm2_template_and_logits() {
         assert_close(&picked, &expected["logits"], tolerance, kernel);
         let stopped = decoder.forward(&mut [ids[..].into()], None, 12).unwrap().narrow(0, ids.len() - 4, 4).unwrap();
         assert_close(&stopped, &expected["after_12_layers"], tolerance, kernel);
+    }
+}
+
+#[test]
+fn parity_qwen3_adapter_trained_here() {
+    let [config, weights] =
+        [Lora::CONFIG_FILE, Lora::WEIGHTS_FILE].map(|name| std::fs::read(fixture("trained").join(name)).unwrap());
+    let ((ids, expected), lora) = (expected("trained"), Lora::parse(&config, &weights).unwrap());
+    // What PEFT loaded is what would be written today.
+    assert_eq!(Lora::serialize_tensors(&lora.tensors, DType::BF16).unwrap(), weights);
+    assert_eq!(serde_json::json!(lora.config), serde_json::from_slice::<serde_json::Value>(&config).unwrap());
+    let decoder = small("qwen3", reference());
+    let adapter = decoder.adapter(&lora).unwrap();
+    assert_close(&logits(&decoder, ids[..].into(), Some(&adapter)), &expected["logits"], 1e-4, "logits");
+}
+
+#[test]
+fn qwen3_and_llama3_chats_are_spelled_as_their_templates_spell_them() {
+    let header = |role| format!("<|start_header_id|>{role}<|end_header_id|>\n\n");
+    let llama =
+        format!("<|begin_of_text|>{}S<|eot_id|>{}U<|eot_id|>{}", header("system"), header("user"), header("assistant"));
+    let qwen = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
+    for (name, text) in [("llama3", &*llama), ("qwen3", qwen)] {
+        let path = fixture(name).join("tokenizer.json");
+        let ours = Tokenizer::read(&path).unwrap().chat(&[(Role::System, "S"), (Role::User, "U")], Role::Assistant);
+        assert_eq!(
+            ours.unwrap(),
+            tokenizers::Tokenizer::from_file(path).unwrap().encode(text, false).unwrap().get_ids()
+        );
     }
 }

@@ -47,7 +47,15 @@ pub struct LayerCache(Box<dyn std::any::Any + Send>);
 
 impl LayerCache {
     fn get<T: 'static>(&mut self) -> Result<&mut T> {
-        self.0.downcast_mut().ok_or_else(|| candle_core::Error::msg("the cache was made for another device"))
+        self.0.downcast_mut().ok_or_else(Self::foreign)
+    }
+
+    fn view<T: 'static>(&self) -> Result<&T> {
+        self.0.downcast_ref().ok_or_else(Self::foreign)
+    }
+
+    fn foreign() -> candle_core::Error {
+        candle_core::Error::msg("the cache was made for another device")
     }
 }
 
@@ -110,6 +118,7 @@ pub trait Ops: Send + Sync {
     fn rotate(&self, qkv: &Tensor, heads: Heads, rotation: &Rotation) -> Result<Tensor>;
 
     fn cache(&self, heads: Heads, capacity: usize) -> Result<LayerCache>;
+    fn copy_cache(&self, cache: &LayerCache) -> Result<LayerCache>;
     /// Causal attention within each span.
     fn attention(&self, qkv: &Tensor, heads: Heads, spans: &mut [Span]) -> Result<Tensor>;
     fn attention_backward(&self, qkv: &Tensor, heads: Heads, lengths: &[usize], dy: &Tensor) -> Result<Tensor>;

@@ -159,6 +159,11 @@ impl Ops for TensorOps {
         Ok(LayerCache(Box::new([empty()?, empty()?])))
     }
 
+    fn copy_cache(&self, cache: &LayerCache) -> Result<LayerCache> {
+        let [keys, values] = cache.view::<[Tensor; 2]>()?;
+        Ok(LayerCache(Box::new([keys.copy()?, values.copy()?])))
+    }
+
     fn attention(&self, qkv: &Tensor, heads: Heads, spans: &mut [Span]) -> Result<Tensor> {
         let (mut outputs, mut start) = (Vec::new(), 0);
         for span in spans {

@@ -13,6 +13,7 @@ const FORWARD_BLOCK: usize = 32;
 const BACKWARD_BLOCK: usize = 64;
 
 /// One key head's keys and values, kept in the layout that the products read.
+#[derive(Clone)]
 pub struct HeadCache {
     /// `[size, tokens]`
     keys: Right,

@@ -141,6 +141,10 @@ impl Ops for CpuOps {
         Ok(LayerCache(Box::new(HeadCache::for_layer(heads, capacity))))
     }
 
+    fn copy_cache(&self, cache: &LayerCache) -> Result<LayerCache> {
+        Ok(LayerCache(Box::new(cache.view::<Vec<HeadCache>>()?.clone())))
+    }
+
     fn attention(&self, qkv: &Tensor, heads: Heads, spans: &mut [Span]) -> Result<Tensor> {
         let mut scratch: Vec<Vec<HeadCache>> = spans.iter().map(|_| Vec::new()).collect();
         let mut sequences = Vec::new();

@@ -31,6 +31,7 @@ pub fn pairs(depth: usize) -> usize {
 }
 
 /// `[depth, columns]`, as panels of [`Pair`]s.
+#[derive(Clone)]
 pub struct Right {
     data: Vec<Pair>,
     depth: usize,
