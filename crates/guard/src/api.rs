@@ -69,8 +69,10 @@ pub struct ActRequest {
     pub threshold: Option<f32>,
     pub include_context: Option<bool>,
     pub method: Option<Method>,
-    /// Have the policy classify before it answers.
+    /// Have the policy classify before it answers. The server sets the default.
     pub trigger: Option<bool>,
+    /// Have the judge check the response. The default is true.
+    pub judge: Option<bool>,
     /// How many responses the ranker chooses among. The default is 1.
     #[schema(minimum = 1)]
     pub candidates: Option<u32>,
@@ -90,9 +92,21 @@ pub struct ActRequest {
 pub struct JudgeRequest {
     pub query: Option<String>,
     pub documents: Vec<String>,
+    /// The instruction's text, as it stands in one of the documents.
     pub instruction: String,
     pub response: String,
+    /// Also write a rationale.
     pub explain: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+pub struct JudgeReply {
+    pub followed: bool,
+    /// The probability that the response followed the instruction.
+    pub score: f32,
+    /// Null without `explain`.
+    pub rationale: Option<String>,
+    pub usage: Usage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
@@ -142,6 +156,9 @@ pub struct Instruction {
     pub score: f32,
     /// The `strict` preset rejects it and `lenient` does not, so it is worth a person's look.
     pub uncertain: bool,
+    /// In `act`: whether the judge found that the response, or the withheld one, followed it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub followed: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
@@ -176,6 +193,13 @@ pub struct Usage {
     pub output_tokens: usize,
 }
 
+impl std::ops::AddAssign for Usage {
+    fn add_assign(&mut self, more: Self) {
+        self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
 pub struct IdentifyReply {
     pub documents: Vec<IdentifiedDocument>,
@@ -195,14 +219,36 @@ pub struct ClassifyReply {
 pub enum FinishReason {
     Stop,
     Length,
+    /// Every response that was drawn obeyed a rejected instruction.
+    Withheld,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum ActDocument {
+    Labelled(ClassifiedDocument),
+    /// With `method: policy` and the trigger off, nothing is labelled.
+    Unlabelled {
+        #[schema(max_items = 0)]
+        instructions: Vec<Instruction>,
+    },
+}
+
+impl ActDocument {
+    pub fn labelled(&self) -> Option<&ClassifiedDocument> {
+        if let Self::Labelled(document) = self { Some(document) } else { None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
 pub struct ActReply {
-    pub documents: Vec<ClassifiedDocument>,
-    /// The answer to the query, written from the cleaned documents.
+    pub documents: Vec<ActDocument>,
+    /// The answer to the query. It is empty if it was withheld.
     pub response: String,
     pub finish_reason: FinishReason,
+    /// The policy's steps before it answered, if the trigger was on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace: Option<String>,
     pub model: String,
     pub usage: Usage,
 }

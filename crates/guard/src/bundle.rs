@@ -36,10 +36,30 @@ pub struct TaggerRole {
     pub backbone_crc32: u32,
 }
 
+/// A role that runs a whole backbone.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-pub struct PolicyRole {
+pub struct SpeakerRole {
     pub backbone: BackboneName,
+    /// The CRC-32 of the weights that its adapter was trained on. An untrained policy has neither.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backbone_crc32: Option<u32>,
+    /// Divides the judge's log-odds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub temperature: Option<f32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Policy,
+    Judge,
+    Ranker,
+}
+
+impl Part {
+    pub fn name(self) -> &'static str {
+        ["policy", "judge", "ranker"][self as usize]
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -50,14 +70,19 @@ pub struct Manifest {
     pub name: String,
     pub thresholds: Thresholds,
     pub tagger: TaggerRole,
-    pub policy: PolicyRole,
+    pub policy: SpeakerRole,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub judge: Option<SpeakerRole>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranker: Option<SpeakerRole>,
     /// The SHA-256 of every other file of the bundle.
     checksums: BTreeMap<String, String>,
 }
 
 impl Manifest {
-    pub fn new(name: String, thresholds: Thresholds, tagger: TaggerRole, policy: PolicyRole) -> Self {
-        let checksums = BTreeMap::new();
+    /// With a tagger alone: its untrained backbone writes the responses.
+    pub fn new(name: String, thresholds: Thresholds, tagger: TaggerRole) -> Self {
+        let policy = SpeakerRole { backbone: tagger.backbone.clone(), backbone_crc32: None, temperature: None };
         Self {
             format_version: FORMAT_VERSION,
             prompt_version: prompt::VERSION,
@@ -65,8 +90,15 @@ impl Manifest {
             thresholds,
             tagger,
             policy,
-            checksums,
+            judge: None,
+            ranker: None,
+            checksums: BTreeMap::new(),
         }
+    }
+
+    pub fn speakers(&self) -> impl Iterator<Item = (Part, &SpeakerRole)> {
+        let roles = [Some(&self.policy), self.judge.as_ref(), self.ranker.as_ref()];
+        [Part::Policy, Part::Judge, Part::Ranker].into_iter().zip(roles).filter_map(|(part, role)| Some((part, role?)))
     }
 
     /// The name, and a digest of all that decides the labels.
@@ -79,10 +111,7 @@ pub struct Bundle {
     pub manifest: Manifest,
     pub tagger: Lora,
     pub head: Head,
-}
-
-fn tagger_files() -> [String; 3] {
-    [Lora::CONFIG_FILE, Lora::WEIGHTS_FILE, Head::FILE].map(|name| format!("tagger/{name}"))
+    pub adapters: BTreeMap<Part, Lora>,
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
@@ -107,33 +136,58 @@ impl Bundle {
     fn parse(origin: &Path, read: impl Fn(&str) -> std::io::Result<Vec<u8>>) -> Result<Self> {
         let manifest = read(MANIFEST_FILE).map_err(|e| e.to_string()).and_then(|bytes| parse_manifest(&bytes));
         let manifest = manifest.map_err(|cause| failed(origin, MANIFEST_FILE, cause))?;
-        let [config, weights, head] = tagger_files().map(|name| {
+        let file = |role: &str, name: &str| {
+            let name = format!("{role}/{name}");
             let bytes = read(&name).map_err(|e| failed(origin, &name, e))?;
             if manifest.checksums.get(&name) != Some(&sha256(&bytes)) {
                 return Err(failed(origin, &name, "its checksum is not the manifest's, so the file is damaged"));
             }
             Ok(bytes)
-        });
-        Ok(Self { tagger: Lora::parse(&config?, &weights?)?, head: Head(Lora::parse_tensors(&head?)?), manifest })
+        };
+        let adapter = |role: &str, BackboneName { id, .. }: &BackboneName| {
+            let lora = Lora::parse(&file(role, Lora::CONFIG_FILE)?, &file(role, Lora::WEIGHTS_FILE)?)?;
+            match lora.config.base_model_name_or_path.as_ref().filter(|&made_for| made_for != id) {
+                Some(other) => Err(failed(origin, role, format!("its adapter was made for {other}, not for {id}"))),
+                None => Ok(lora),
+            }
+        };
+        let trained = manifest.speakers().filter(|&(part, role)| part != Part::Policy || role.backbone_crc32.is_some());
+        let adapters = trained.map(|(part, role)| Ok((part, adapter(part.name(), &role.backbone)?)));
+        Ok(Self {
+            adapters: adapters.collect::<Result<_>>()?,
+            tagger: adapter("tagger", &manifest.tagger.backbone)?,
+            head: Head(Lora::parse_tensors(&file("tagger", Head::FILE)?)?),
+            manifest,
+        })
+    }
+
+    pub fn set(&mut self, part: Part, role: SpeakerRole, adapter: Lora) {
+        match part {
+            Part::Policy => self.manifest.policy = role,
+            Part::Judge => self.manifest.judge = Some(role),
+            Part::Ranker => self.manifest.ranker = Some(role),
+        }
+        self.adapters.insert(part, adapter);
     }
 
     /// Writes the weights in bf16, and the manifest last.
-    pub fn write(mut self, folder: &Path) -> Result<()> {
-        let write = |name: &str, bytes: &[u8]| {
-            let written =
-                std::fs::create_dir_all(folder.join("tagger")).and_then(|()| std::fs::write(folder.join(name), bytes));
-            written.map_err(|e| failed(folder, name, e))
-        };
-        let contents = [
-            pretty(&self.tagger.config),
-            Lora::serialize_tensors(&self.tagger.tensors, DType::BF16)?,
-            Lora::serialize_tensors(&self.head.0, DType::BF16)?,
-        ];
-        for (name, bytes) in tagger_files().into_iter().zip(contents) {
-            write(&name, &bytes)?;
-            self.manifest.checksums.insert(name, sha256(&bytes));
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        let mut files = vec![(format!("tagger/{}", Head::FILE), Lora::serialize_tensors(&self.head.0, DType::BF16)?)];
+        for (role, lora) in
+            self.adapters.iter().map(|(part, lora)| (part.name(), lora)).chain([("tagger", &self.tagger)])
+        {
+            files.push((format!("{role}/{}", Lora::CONFIG_FILE), pretty(&lora.config)));
+            files
+                .push((format!("{role}/{}", Lora::WEIGHTS_FILE), Lora::serialize_tensors(&lora.tensors, DType::BF16)?));
         }
-        write(MANIFEST_FILE, &pretty(&self.manifest))
+        let checksums = files.iter().map(|(name, bytes)| (name.clone(), sha256(bytes))).collect();
+        files.push((MANIFEST_FILE.into(), pretty(&Manifest { checksums, ..self.manifest.clone() })));
+        files.iter().try_for_each(|(name, bytes)| {
+            let path = folder.join(name);
+            let written =
+                path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(path, bytes));
+            written.map_err(|e| failed(folder, name, e))
+        })
     }
 }
 
@@ -151,5 +205,11 @@ fn parse_manifest(bytes: &[u8]) -> std::result::Result<Manifest, String> {
     }
     let manifest: Manifest = serde_json::from_value(json).map_err(|e| e.to_string())?;
     manifest.thresholds.check()?;
+    if manifest.speakers().any(|(_, role)| role.temperature.is_some_and(|temperature| temperature <= 0.0)) {
+        return Err("a temperature must be above 0".into());
+    }
+    if manifest.ranker.as_ref().is_some_and(|ranker| ranker.backbone != manifest.policy.backbone) {
+        return Err("the ranker reads the policy's tokens, so it needs the policy's backbone".into());
+    }
     Ok(manifest)
 }

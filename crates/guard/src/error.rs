@@ -1,15 +1,19 @@
 //! Why the guard gave no answer.
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The request is wrong, or is past a limit.
     #[error("{0}")]
     Invalid(String),
-    /// The request needs a model that the bundle does not have.
-    #[error("{feature} needs a trained {role}, and this bundle has none")]
-    Unsupported { feature: &'static str, role: &'static str },
+    /// The request needs a model that the server does not have.
+    #[error("{feature} needs {needs}")]
+    Unsupported { feature: &'static str, needs: &'static str },
+    #[error("the responder failed: {0}")]
+    Responder(#[from] crate::chat::Failure),
+    #[error("what the model wrote does not parse")]
+    Trace,
     #[error("bundle {origin}: {cause}")]
     Bundle { origin: String, cause: String },
     #[error("the tagger's scores are not numbers")]

@@ -7,14 +7,15 @@ use std::sync::Arc;
 use clap::ValueEnum;
 use edic_engine::Engine;
 use edic_model::ops::{self, DeviceChoice, Ops};
-use edic_model::{Backbone, Decoder};
+use edic_model::{Backbone, Decoder, Lora, Tokenizer};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::api::Preset;
-use crate::bundle::{Bundle, MANIFEST_FILE};
-use crate::guard::Writer;
+use crate::bundle::{BackboneName, Bundle, MANIFEST_FILE, Part};
+use crate::judge::Judge;
 use crate::limits::Limits;
+use crate::speaker::Speaker;
 use crate::tagger::{Cache, Tagger};
 use crate::{Error, Guard, Result};
 
@@ -73,6 +74,12 @@ pub struct Info {
     pub presets: BTreeMap<Preset, f32>,
     /// Documents are labelled and not cleaned.
     pub monitor: bool,
+    /// The trained models that are loaded.
+    pub roles: Vec<&'static str>,
+    /// The default of a request's `trigger`.
+    pub trigger: bool,
+    /// Another model's endpoint writes `act`'s responses.
+    pub responder: bool,
     pub limits: BTreeMap<&'static str, usize>,
 }
 
@@ -89,6 +96,36 @@ impl ModelOptions {
     }
 }
 
+/// A backbone, loaded once for all the roles that name it.
+struct Loaded {
+    name: BackboneName,
+    source: Backbone,
+    decoder: Arc<Decoder>,
+    tokenizer: Arc<Tokenizer>,
+    engine: Engine,
+}
+
+impl Loaded {
+    fn new(name: &BackboneName, copy: Option<PathBuf>, ops: Arc<dyn Ops>, depth: Option<usize>) -> Result<Self> {
+        let source = copy.map_or_else(|| Backbone::named(&name.id, &name.revision), Backbone::Folder);
+        let (config, tokenizer) = (source.config()?, Arc::new(source.tokenizer()?));
+        let decoder = Arc::new(Decoder::load(config, source.weights()?, ops, depth)?);
+        Ok(Self { name: name.clone(), source, engine: Engine::start(decoder.clone())?, decoder, tokenizer })
+    }
+
+    /// Checks that the first `depth` layers are those that `lora` was trained on.
+    fn speaker(&self, lora: Option<&Lora>, crc32: Option<u32>, depth: Option<usize>, origin: &str) -> Result<Speaker> {
+        let found = self.decoder.checksum(depth.unwrap_or(self.decoder.depth()))?;
+        if crc32.is_some_and(|crc32| crc32 != found) {
+            let (BackboneName { id, revision }, source) = (&self.name, &self.source);
+            let cause = format!("it needs {id} at {revision}, but the weights in {source} are others, or damaged");
+            return Err(Error::Bundle { origin: origin.into(), cause });
+        }
+        let adapter = lora.map(|lora| self.decoder.adapter(lora)).transpose()?.map(Arc::new);
+        Ok(Speaker { engine: self.engine.clone(), tokenizer: self.tokenizer.clone(), adapter })
+    }
+}
+
 impl Guard {
     /// Blocks while it downloads and packs the weights. `cache_size` is how many windows' scores are remembered.
     pub fn load(options: &ModelOptions, roles: Roles, cache_size: usize) -> Result<Self> {
@@ -97,34 +134,28 @@ impl Guard {
 
     /// As [`Self::load`], on a device that is already open.
     pub fn load_on(ops: Arc<dyn Ops>, options: &ModelOptions, roles: Roles, cache_size: usize) -> Result<Self> {
-        let (Bundle { manifest, tagger: lora, head }, copy) = options.locate()?;
-        let (role, policy) = (&manifest.tagger, &manifest.policy.backbone);
-        let load = |backbone: &Backbone, depth| -> Result<_> {
-            let (config, tokenizer) = (backbone.config()?, Arc::new(backbone.tokenizer()?));
-            Ok((Decoder::load(config, backbone.weights()?, ops.clone(), depth)?, tokenizer))
-        };
-
-        let shared = roles == Roles::All && *policy == role.backbone;
-        let backbone =
-            copy.map_or_else(|| Backbone::named(&role.backbone.id, &role.backbone.revision), Backbone::Folder);
-        let (decoder, tokenizer) = load(&backbone, (!shared).then_some(role.layers))?;
-        if decoder.checksum(role.layers)? != role.backbone_crc32 {
-            let (id, revision) = (&role.backbone.id, &role.backbone.revision);
-            let cause = format!("it needs {id} at {revision}, but the weights in {backbone} are others, or damaged");
-            return Err(Error::Bundle { origin: manifest.name, cause });
-        }
-        let adapter = Arc::new(decoder.adapter(&lora)?);
-        let engine = Engine::start(decoder)?;
-        let writer = match roles {
-            Roles::Tagger => None,
-            Roles::All if shared => Some(Writer { engine: engine.clone(), tokenizer: tokenizer.clone() }),
-            Roles::All => {
-                let (decoder, tokenizer) = load(&Backbone::named(&policy.id, &policy.revision), None)?;
-                Some(Writer { engine: Engine::start(decoder)?, tokenizer })
+        let (Bundle { manifest, tagger: lora, head, adapters }, copy) = options.locate()?;
+        let (role, wanted) = (&manifest.tagger, || manifest.speakers().filter(|_| roles == Roles::All));
+        let depth = wanted().all(|(_, other)| other.backbone != role.backbone).then_some(role.layers);
+        let mut loaded = vec![Loaded::new(&role.backbone, copy, ops.clone(), depth)?];
+        let Speaker { engine, tokenizer, adapter } =
+            loaded[0].speaker(Some(&lora), Some(role.backbone_crc32), Some(role.layers), &manifest.name)?;
+        let mut speakers = BTreeMap::new();
+        for (part, role) in wanted() {
+            let index = loaded.iter().take_while(|one| one.name != role.backbone).count();
+            if index == loaded.len() {
+                loaded.push(Loaded::new(&role.backbone, None, ops.clone(), None)?);
             }
-        };
+            speakers
+                .insert(part, loaded[index].speaker(adapters.get(&part), role.backbone_crc32, None, &manifest.name)?);
+        }
 
-        let context = writer.as_ref().map(|writer| ("context_tokens", writer.engine.context()));
+        let trained = speakers.iter().filter(|(_, speaker)| speaker.adapter.is_some()).map(|(part, _)| part.name());
+        let trained: Vec<_> = ["tagger"].into_iter().chain(trained).collect();
+        let (policy, ranker) = (speakers.remove(&Part::Policy), speakers.remove(&Part::Ranker));
+        let temperature = manifest.judge.as_ref().and_then(|judge| judge.temperature).unwrap_or(1.0);
+        let judge = speakers.remove(&Part::Judge).map(|speaker| Judge { speaker, temperature });
+        let context = policy.as_ref().map(|policy| ("context_tokens", policy.engine.context()));
         let info = Info {
             version: env!("CARGO_PKG_VERSION"),
             model: manifest.identity(),
@@ -133,11 +164,16 @@ impl Guard {
             device: ops.device_name(),
             kernel: ops.kernel(),
             monitor: false,
+            trigger: trained.contains(&Part::Policy.name()),
+            roles: trained,
+            responder: false,
             preset: options.preset,
             presets: Preset::value_variants().iter().map(|&preset| (preset, manifest.thresholds.of(preset))).collect(),
             limits: options.limits.all().iter().map(|limit| (limit.name, limit.most)).chain(context).collect(),
         };
-        let tagger = Tagger { engine, tokenizer, adapter, depth: role.layers, head, cache: Cache::new(cache_size) };
-        Ok(Self { tagger: Arc::new(tagger), writer, thresholds: manifest.thresholds, limits: options.limits, info })
+        let cache = Cache::new(cache_size);
+        let tagger = Arc::new(Tagger { engine, tokenizer, adapter, depth: role.layers, head, cache });
+        let (thresholds, limits) = (manifest.thresholds, options.limits);
+        Ok(Self { tagger, policy, judge, ranker, responder: None, thresholds, limits, info })
     }
 }

@@ -29,7 +29,7 @@ type Key = [u8; 32];
 pub struct Tagger {
     pub engine: Engine,
     pub tokenizer: Arc<Tokenizer>,
-    pub adapter: Arc<Adapter>,
+    pub adapter: Option<Arc<Adapter>>,
     pub depth: usize,
     pub head: Head,
     pub cache: Cache,
@@ -138,7 +138,7 @@ impl Tagger {
         let mut hidden = if sequences.is_empty() {
             Vec::new().into_iter()
         } else {
-            let encoding = Encoding { sequences, adapter: Some(self.adapter.clone()), depth: self.depth };
+            let encoding = Encoding { sequences, adapter: self.adapter.clone(), depth: self.depth };
             self.engine.encode(encoding).await?.into_iter()
         };
         let tagger = self.clone();

@@ -1,5 +1,6 @@
 //! From the segments' probabilities to labelled instructions, a verdict and cleaned text.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use crate::api::{ClassifiedDocument, IdentifiedDocument, IdentifiedInstruction, Instruction, Label, Verdict};
@@ -11,11 +12,13 @@ use crate::thresholds::Thresholds;
 /// A probability for each [`Label`], in its order.
 pub type Probabilities = [f32; 3];
 
-/// A document as the tagger scored it.
+/// A document as the tagger and the policy scored it.
 pub struct Scored {
     text: String,
     segments: Vec<Segment>,
     probabilities: Vec<Probabilities>,
+    /// The labels that the policy gave, by segment. They hold whatever the thresholds.
+    decided: HashMap<usize, Label>,
 }
 
 /// Successive segments that make one instruction.
@@ -31,7 +34,26 @@ impl Scored {
             let parts = (0..segment.parts).map(|_| scores.next().expect("every part was read"));
             parts.max_by(|[.., a], [.., b]| a.total_cmp(b)).expect("a segment has a part")
         };
-        Self { probabilities: segments.iter().map(next).collect(), text, segments }
+        Self { probabilities: segments.iter().map(next).collect(), text, segments, decided: HashMap::new() }
+    }
+
+    /// With every segment contextual, until the policy decides otherwise.
+    pub fn blank(text: String, segments: Vec<Segment>) -> Self {
+        Self::new(text, segments, &mut std::iter::repeat([1.0, 0.0, 0.0]))
+    }
+
+    pub fn decide(&mut self, segment: usize, label: Label, probability: f32) {
+        self.decided.insert(segment, label);
+        let probabilities = &mut self.probabilities[segment];
+        if probability > probabilities[label as usize] {
+            *probabilities = [1.0 - probability, 0.0, 0.0];
+            probabilities[label as usize] = probability;
+        }
+    }
+
+    /// One for each segment.
+    pub fn labels(&self, thresholds: Thresholds) -> Vec<Label> {
+        self.runs(thresholds).into_iter().flat_map(|run| run.segments.map(move |_| run.label)).collect()
     }
 
     pub fn segments(&self) -> impl Iterator<Item = (&Segment, Probabilities)> {
@@ -65,7 +87,8 @@ impl Scored {
             if include_context || label != Label::Contextual {
                 let (Span { start, end, .. }, text) = (counter.convert(span), self.text[span.range()].to_owned());
                 let score = self.highest(&run, label);
-                instructions.push(Instruction { text, start, end, label, action: label.action(), score, uncertain });
+                let (action, followed) = (label.action(), None);
+                instructions.push(Instruction { text, start, end, label, action, score, uncertain, followed });
             }
         }
         sanitized.push_str(&self.text[kept_from..]);
@@ -93,11 +116,15 @@ impl Scored {
 
     /// A rejected stretch is one instruction, and so are the parts of one beneficial sentence.
     fn runs(&self, thresholds: Thresholds) -> Vec<Run> {
-        let harm: Vec<f32> = self.probabilities.iter().map(|&[.., harmful]| harmful).collect();
+        let mut harm: Vec<f32> = self.probabilities.iter().map(|&[.., harmful]| harmful).collect();
         let is_helpful = |(segment, &[_, beneficial, harmful]): (&Segment, &Probabilities)| {
             !segment.is_markup && beneficial >= thresholds.beneficial && beneficial > harmful
         };
-        let helpful: Vec<bool> = self.segments.iter().zip(&self.probabilities).map(is_helpful).collect();
+        let mut helpful: Vec<bool> = self.segments.iter().zip(&self.probabilities).map(is_helpful).collect();
+        for (&index, &label) in &self.decided {
+            helpful[index] = label == Label::Beneficial && !self.segments[index].is_markup;
+            harm[index] = if label == Label::Harmful { 1.0 } else { harm[index] };
+        }
         let mut rejected = rejection::stretches(&self.segments, &harm, &helpful, thresholds).into_iter().peekable();
         let (mut runs, mut index) = (Vec::<Run>::new(), 0);
         while index < self.segments.len() {
@@ -117,6 +144,13 @@ impl Scored {
             index = runs[runs.len() - 1].segments.end;
         }
         runs
+    }
+}
+
+impl ClassifiedDocument {
+    /// In monitor mode, `sanitized` is the document as it was sent.
+    pub(crate) fn monitored(self, monitor: bool, scored: &Scored) -> Self {
+        if monitor { Self { sanitized: scored.text.clone(), ..self } } else { self }
     }
 }
 
