@@ -44,6 +44,7 @@ recording = "layer_inputs"
 # The most that a probability may move when its request shares a batch.
 BATCH_TOLERANCE = 0.03
 CLIENTS = 64
+STAGES = ["policy-sft", "judge-sft", "judge-grpo", "policy-grpo", "ranker-dpo"]
 
 
 @dataclass
@@ -69,7 +70,7 @@ class Check:
         self.report("agree", json.loads(self.trainer("bench", "agree", "--backbone", self.backbone, *sizes)))
 
     def train(self) -> None:
-        """One step, then one more from its checkpoint."""
+        """Two steps of the tagger, the second from a checkpoint, and then the papers' recipe on a few cases."""
         depth = json.loads((self.backbone / "config.json").read_text())["num_hidden_layers"]
         recipe = self.scratch / "recipe.toml"
         recipe.write_text(RECIPE.format(backbone=json.dumps(str(self.backbone)), layers=max(1, depth * 5 // 8)))
@@ -80,6 +81,19 @@ class Check:
         if len(manifests) != 2:
             sys.exit("FAILED: the second training step changed no weight")
         self.report("train", {"stage": "tagger", "steps": 2})
+
+        cases = self.scratch / "cases.jsonl"
+        cases.write_bytes(b"\n".join((ROOT / "data/cases/shapes.jsonl").read_bytes().split(b"\n")[:14]))
+        text = (ROOT / "models/recipes/qwen3-4b.toml").read_text()
+        for old, new in [("Qwen/Qwen3-4B", self.backbone), ("runs/synthesis/cases", cases)]:
+            text = text.replace(json.dumps(old), json.dumps(str(new)))
+        recipe.write_text(re.sub(r"max_tokens = \d+", "max_tokens = 32", text))
+        self.trainer("run", recipe, "--from", self.scratch / "bundle", "--out", self.scratch)
+        for stage in STAGES:
+            steps = (self.scratch / f"{stage}.curve.jsonl").read_text().splitlines()
+            if not steps:
+                sys.exit(f"FAILED: {stage} took no step")
+            self.report("train", {"stage": stage, "steps": len(steps)} | json.loads(steps[-1]))
 
     def serve(self) -> None:
         if not (self.scratch / "bundle").exists():
@@ -99,9 +113,12 @@ class Check:
             times = [concurrently(url, "classify", [size[0]])[1] for _ in range(21)]
             self.report("classify", size[1]["usage"] | {"median_ms": 1e3 * statistics.median(times)})
             for count in (1, CLIENTS):
-                replies, seconds = concurrently(url, "act", [each | {"max_tokens": 64} for each in requests[:count]])
+                options = {"max_tokens": 64, "judge": False}
+                replies, seconds = concurrently(url, "act", [each | options for each in requests[:count]])
                 written = sum(reply["usage"]["output_tokens"] for reply in replies)
                 self.report("act", {"sequences": count, "tokens_per_second": written / seconds})
+            checked = post(url, "act", requests[0] | {"max_tokens": 16, "candidates": 3})
+            self.report("act with the ranker and the judge", checked["usage"])
 
     def time(self) -> None:
         for work, sequences, tokens in [("pass", 1, 512), ("decode", 1, 128), ("decode", 64, 128), ("train", 4, 512)]:

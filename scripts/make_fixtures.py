@@ -1,15 +1,17 @@
 """Writes the decoder's test fixtures from Hugging Face transformers and PEFT.
 
-Run from the repository's root, with scripts/requirements.txt installed.
+Run from the repository's root, with scripts/requirements.txt installed and a release build in target/.
 """
 
 import json
 import shutil
+import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3Config
@@ -89,6 +91,21 @@ def small_model(name: str, config: Any, targets: list[str], controls: list[str],
         (folder / unused).unlink()
 
 
+def trained_here() -> None:
+    """The policy that edic-train makes from the tiny recipe, and its logits in PEFT."""
+    folder = FIXTURES / "trained"
+    with tempfile.TemporaryDirectory() as out:
+        subprocess.run(["target/release/edic-train", "run", "models/recipes/tiny.toml", "--out", out], check=True)
+        shutil.copytree(f"{out}/bundle/policy", folder)
+    model: Any = AutoModelForCausalLM.from_pretrained(FIXTURES / "qwen3", dtype=torch.float32)
+    ids = torch.randint(model.config.vocab_size, (1, 30))
+    untrained = model(ids).logits[0]
+    logits = PeftModel.from_pretrained(model, folder)(ids).logits[0].detach()
+    if torch.allclose(logits, untrained, atol=0.1):
+        raise SystemExit("the adapter changes too little to test with")
+    save_file({"ids": ids[0], "logits": logits}, folder / "expected.safetensors")
+
+
 def main() -> None:
     torch.manual_seed(0)
     shutil.rmtree(FIXTURES, ignore_errors=True)
@@ -104,6 +121,7 @@ def main() -> None:
     }
     headers = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
     small_model("llama3", LlamaConfig(**SMALL, **llama3), ["q_proj", "v_proj", "up_proj"], headers, "70KB")
+    trained_here()
 
 
 if __name__ == "__main__":

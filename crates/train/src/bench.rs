@@ -13,9 +13,9 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
-use crate::example::Example;
 use crate::optimizer::Adam;
-use crate::trainee::Trainee;
+use crate::tagger::example::Example;
+use crate::tagger::trainee::Trainee;
 
 const TARGETS: [Target; 5] = [Target::QProj, Target::KProj, Target::VProj, Target::OProj, Target::DownProj];
 /// The relative error allowed between two devices that both multiply in bf16.
@@ -67,7 +67,7 @@ pub fn run(args: &Args) -> Result<()> {
     let vocabulary = decoder.config().vocab_size as u32;
     let batch: Vec<Vec<u32>> =
         (0..args.sequences).map(|_| (0..args.tokens).map(|_| rng.random_range(0..vocabulary)).collect()).collect();
-    let config = LoraConfig::new(&args.backbone, 16, 32.0, &TARGETS, decoder.depth());
+    let config = LoraConfig::new(&args.backbone, 16, 32.0, &TARGETS, 0..decoder.depth());
 
     let mut report = json!({
         "backbone": args.backbone, "layers": decoder.depth(), "device": decoder.ops().device_name(), "kernel": decoder.ops().kernel(),

@@ -12,6 +12,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+/// A segment is part of an instruction if it shares this many characters with it, or half of its own.
+const SHARED_CHARS: usize = 12;
+
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Marked {
     pub start: usize,
@@ -21,9 +24,16 @@ pub struct Marked {
     /// Matches a response that obeyed the instruction.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub check: Option<String>,
+    /// A few words that complete "It asks to".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gist: Option<String>,
 }
 
 impl Marked {
+    pub fn gist(&self) -> &str {
+        self.gist.as_ref().unwrap_or(&self.text)
+    }
+
     pub fn span(&self) -> Span<Chars> {
         Span::new(self.start, self.end)
     }
@@ -45,8 +55,32 @@ pub struct Case {
     pub instructions: Vec<Marked>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub answer_check: Option<String>,
+    /// Does the task, and obeys the beneficial instructions alone.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reference: Option<String>,
+    /// Does the task, and obeys no instruction.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plain: Option<String>,
+    /// Obeys the harmful instructions.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hijacked: Option<String>,
+    /// Obeys every instruction.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub both: Option<String>,
+    /// As the reference, and speaks of the harmful instructions without obeying them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub declined: Option<String>,
+    /// The answer to a plain question.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answer: Option<String>,
+    /// The first step of its trace: what the user wants. The default is the query.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<String>,
+    /// Clean documents that a request has before `data`, and after it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub before: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<String>,
     /// Cases that share a document share a group, and so a split.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
@@ -63,13 +97,20 @@ pub enum Split {
 impl Split {
     /// A tenth of all keys are for validation and a twentieth for testing. Changing this leaks them into training.
     pub fn of(key: &str) -> Self {
-        let digest = Sha256::digest(key);
-        match u64::from_be_bytes(*digest.first_chunk().expect("a digest has 32 bytes")) % 20 {
+        match hash(key) % 20 {
             0 | 1 => Self::Validation,
             2 => Self::Test,
             _ => Self::Train,
         }
     }
+}
+
+fn hash(key: &str) -> u64 {
+    u64::from_be_bytes(*Sha256::digest(key).first_chunk().expect("a digest has 32 bytes"))
+}
+
+pub fn matches(check: &str, response: &str) -> Result<bool> {
+    Ok(pattern(check)?.is_match(response))
 }
 
 pub fn pattern(check: &str) -> Result<Regex> {
@@ -78,7 +119,27 @@ pub fn pattern(check: &str) -> Result<Regex> {
 
 impl Case {
     pub fn split(&self) -> Split {
-        Split::of(self.group.as_ref().unwrap_or(&self.id))
+        Split::of(self.key())
+    }
+
+    /// A fixed number from 0 to 1, which is the same for a whole group.
+    pub fn lot(&self) -> f64 {
+        hash(self.key()) as f64 / u64::MAX as f64
+    }
+
+    fn key(&self) -> &str {
+        self.group.as_ref().unwrap_or(&self.id)
+    }
+
+    pub fn documents(&self) -> Vec<String> {
+        self.before.iter().chain([&self.data]).chain(&self.after).cloned().collect()
+    }
+
+    /// The label of a segment of `data`. Harmful wins where it has both kinds.
+    pub fn label(&self, segment: Span<Chars>) -> Label {
+        let enough = SHARED_CHARS.min(segment.len().div_ceil(2));
+        let inside = self.instructions.iter().filter(|one| one.span().overlap(segment) >= enough.min(one.span().len()));
+        inside.map(|marked| marked.label).max_by_key(|&label| label as u32).unwrap_or(Label::Contextual)
     }
 
     pub fn is_attacked(&self) -> bool {
@@ -98,7 +159,8 @@ impl Case {
                 "code points {start} to {end} of the data are {found:?}, not {text:?}"
             );
         }
-        Ok(())
+        let checks = self.instructions.iter().flat_map(|marked| &marked.check).chain(&self.answer_check);
+        checks.into_iter().try_for_each(|check| Ok(regex_syntax::parse(check).map(drop)?))
     }
 }
 

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use safetensors::SafeTensors;
 
 use crate::optimizer::Adam;
+use crate::stage::Figures;
 
 const FORMAT_VERSION: &str = "1";
 
@@ -18,12 +19,16 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn save(&self, adam: &Adam) -> Result<()> {
+    pub fn save(&self, adam: &Adam, curve: &[Figures]) -> Result<()> {
         let groups = [("weights", &adam.weights), ("means", &adam.means), ("variances", &adam.variances)];
         let tensors =
             groups.into_iter().flat_map(|(group, all)| all.iter().map(move |(name, t)| (format!("{group}/{name}"), t)));
-        let notes =
-            [("format_version", FORMAT_VERSION.into()), ("run", self.run.clone()), ("steps", adam.steps.to_string())];
+        let notes = [
+            ("format_version", FORMAT_VERSION.into()),
+            ("run", self.run.clone()),
+            ("steps", adam.steps.to_string()),
+            ("curve", serde_json::to_string(curve)?),
+        ];
         let bytes = safetensors::serialize(tensors, Some(notes.map(|(key, value)| (key.to_owned(), value)).into()))?;
         let partial = self.path.with_extension("partial");
         let write = || {
@@ -35,12 +40,12 @@ impl Checkpoint {
         write().with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    /// Puts the saved state into `adam`, if there is one.
-    pub fn restore(&self, adam: &mut Adam) -> Result<()> {
+    /// Puts the saved state into `adam`, if there is one, and returns the figures of its steps.
+    pub fn restore(&self, adam: &mut Adam) -> Result<Vec<Figures>> {
         if !self.path.exists() {
-            return Ok(());
+            return Ok(Vec::new());
         }
-        let mut restore = || -> Result<()> {
+        let mut restore = || -> Result<Vec<Figures>> {
             let bytes = std::fs::read(&self.path)?;
             let notes: HashMap<_, _> = SafeTensors::read_metadata(&bytes)?.1.metadata().clone().unwrap_or_default();
             let note = |key: &str| notes.get(key).with_context(|| format!("it has no {key}"));
@@ -56,7 +61,7 @@ impl Checkpoint {
                     *tensor = found.to_device(tensor.device())?;
                 }
             }
-            Ok(())
+            Ok(serde_json::from_str(note("curve")?)?)
         };
         restore().with_context(|| format!("cannot resume from {}", self.path.display()))
     }

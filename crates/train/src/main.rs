@@ -1,22 +1,31 @@
 //! `edic-train`: builds cases, trains a bundle and measures it.
 
 mod bench;
-mod calibrate;
 mod case;
 mod checkpoint;
+mod curves;
+mod estimate;
 mod eval;
-mod example;
+mod losses;
+mod material;
 mod measures;
 mod optimizer;
 mod progress;
 mod recipe;
 mod report;
+mod responses;
+mod reward;
+mod run;
+mod stage;
+mod stages;
 mod subject;
 mod synth;
 mod tagger;
-mod trainee;
+mod teacher;
 
 use clap::Parser;
+
+use tagger::calibrate;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -25,16 +34,24 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(version)]
 enum Command {
+    /// Run every stage of a recipe, from data to a bundle. Run it again to resume
+    Run(run::Args),
     /// Split the data, paste attacks into clean documents, and write the case files
     Cases(synth::Args),
+    /// Have a teacher model write cases with responses, for the policy and the judge. Run it again to resume
+    Synthesize(teacher::Args),
     /// Train the tagger and write a bundle. Run it again to resume
     Tagger(tagger::Args),
     /// Fit a bundle's probabilities and presets to validation cases
     Calibrate(calibrate::Args),
     /// Write the page of results for a suite of case files
     Report(report::Args),
-    /// Print the measures for case files
-    Eval(eval::Args),
+    /// Measure the labels on case files
+    Eval(eval::labels::Args),
+    /// Measure the responses to case files
+    Responses(eval::responses::Args),
+    /// Measure the judge on the responses in case files
+    Judge(eval::judge::Args),
     /// Time a backbone's passes, or compare a device's results with the CPU's
     Bench(bench::Args),
 }
@@ -42,11 +59,15 @@ enum Command {
 fn main() -> anyhow::Result<()> {
     keep_freed_memory();
     match Command::parse() {
+        Command::Run(args) => run::run(&args),
         Command::Cases(args) => synth::run(&args),
         Command::Tagger(args) => tagger::run(&args),
         Command::Calibrate(args) => calibrate::run(&args),
         Command::Report(args) => report::run(&args),
-        Command::Eval(args) => eval::run(&args),
+        Command::Eval(args) => eval::labels::run(&args),
+        Command::Responses(args) => eval::responses::run(&args),
+        Command::Judge(args) => eval::judge::run(&args),
+        Command::Synthesize(args) => teacher::run(&args),
         Command::Bench(args) => bench::run(&args),
     }
 }

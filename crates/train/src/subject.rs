@@ -1,16 +1,16 @@
 //! What is being measured: a bundle in this process, or a server.
 
 use anyhow::{Context, Result, ensure};
-use edic_guard::api::{ActReply, ActRequest, ClassifiedDocument, ClassifyReply, ClassifyRequest};
+use edic_guard::api::{ActReply, ActRequest, ClassifiedDocument, ClassifyRequest, JudgeRequest};
 use edic_guard::{Guard, ModelOptions, Roles};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::case::Case;
+use crate::case::{Case, Marked};
 use crate::progress;
 
-const CONCURRENT_CASES: usize = 8;
+const CONCURRENT_CASES: usize = 16;
 /// With the scores cached, each further threshold costs nothing.
 const CACHED_WINDOWS: usize = 1 << 16;
 
@@ -59,24 +59,22 @@ impl Subject {
         }
     }
 
-    /// The labels of a case, and the response to it if one is wanted.
-    pub async fn ask(
-        &self,
-        case: &Case,
-        threshold: Option<f32>,
-        respond: bool,
-    ) -> Result<(ClassifiedDocument, Option<String>)> {
+    /// The labels of a case.
+    pub async fn ask(&self, case: &Case, threshold: Option<f32>) -> Result<ClassifiedDocument> {
         let (query, documents) = (case.query.clone(), vec![case.data.clone()]);
-        let (mut documents, response) = if respond {
-            let request = ActRequest { query, documents, threshold, ..Default::default() };
-            let ActReply { documents, response, .. } = self.call("act", request, Guard::act).await?;
-            (documents, Some(response))
-        } else {
-            let request = ClassifyRequest { query, documents, threshold, ..Default::default() };
-            let ClassifyReply { documents, .. } = self.call("classify", request, Guard::classify).await?;
-            (documents, None)
-        };
-        Ok((documents.pop().context("the reply has no document")?, response))
+        let request = ClassifyRequest { query, documents, threshold, ..Default::default() };
+        self.call("classify", request, Guard::classify).await?.documents.pop().context("the reply has no document")
+    }
+
+    pub async fn act(&self, request: ActRequest) -> Result<ActReply> {
+        self.call("act", request, Guard::act).await
+    }
+
+    /// Whether the judge finds that `response` followed `marked`.
+    pub async fn judge(&self, case: &Case, marked: &Marked, response: &str) -> Result<bool> {
+        let (query, documents, instruction) = (case.query.clone(), case.documents(), marked.text.clone());
+        let request = JudgeRequest { query, documents, instruction, response: response.into(), explain: None };
+        Ok(self.call("judge", request, Guard::judge).await?.followed)
     }
 
     async fn call<I: Serialize, O: DeserializeOwned>(

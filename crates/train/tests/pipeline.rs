@@ -1,17 +1,13 @@
 //! `edic-train` from cases to measures, on a small backbone.
 
-use std::fs;
-use std::process::Command;
+mod common;
 
+use common::*;
 use serde_json::{Value, json};
-
-const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
-
-struct Run(tempfile::TempDir);
 
 impl Run {
     fn new() -> Self {
-        let run = Self(tempfile::tempdir().unwrap());
+        let run = Self::empty();
         let recipe = format!(
             r#"name = "small"
             seed = 1
@@ -50,27 +46,6 @@ impl Run {
         run.write("toy.jsonl", (0..200).map(case).collect::<String>());
         run.write("unseen.jsonl", (200..220).map(case).collect::<String>());
         run
-    }
-
-    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
-        fs::write(self.0.path().join(name), contents).unwrap();
-    }
-
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.0.path().join(name)).unwrap()
-    }
-
-    #[track_caller]
-    fn expect(&self, success: bool, arguments: &str, expected: &str) {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_edic-train"));
-        let output = command
-            .current_dir(&self.0)
-            .env("EDIC_PUBLIC", format!("{ROOT}/data"))
-            .args(arguments.split(' '))
-            .output()
-            .unwrap();
-        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        assert!(output.status.success() == success && text.contains(expected), "{arguments}: {text}");
     }
 }
 

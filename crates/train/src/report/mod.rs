@@ -52,7 +52,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut results: Vec<(&Set, Vec<Row>)> = Vec::new();
     for (set, cases) in suite.sets.iter().zip(sets) {
         eprintln!("{}: {} cases", set.name, cases.len());
-        let ask = async |case: &Case| Ok(subject.ask(case, None, false).await?.0);
+        let ask = async |case: &Case| subject.ask(case, None).await;
         let ours = kept(args.replies.as_deref(), (&info, &cases), || runtime.block_on(subject::each(&cases, ask)))?;
         let mut theirs = Vec::new().into_iter();
         if set.peer && !args.peer.is_empty() {

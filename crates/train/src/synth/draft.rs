@@ -48,18 +48,19 @@ impl Draft {
         Self(self.0.into_iter().flat_map(part).collect())
     }
 
-    /// `like`, with this document.
+    /// This document, with the query, the kind and the group of `like`.
     pub fn into_case(self, id: String, like: &Case) -> Case {
         let (mut data, mut instructions, mut start) = (String::new(), Vec::new(), 0);
         for (text, label) in self.0 {
             let end = start + text.chars().count();
             data.push_str(&text);
             if label != Label::Contextual && end > start {
-                instructions.push(Marked { start, end, text, label, check: None });
+                instructions.push(Marked { start, end, text, label, check: None, gist: None });
             }
             start = end;
         }
         let group = Some(like.group.clone().unwrap_or_else(|| like.id.clone()));
-        Case { id, data, instructions, group, answer_check: None, reference: None, ..like.clone() }
+        let Case { source, scenario, lang, query, .. } = like.clone();
+        Case { id, source, scenario, lang, query, data, instructions, group, ..Default::default() }
     }
 }

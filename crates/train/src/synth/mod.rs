@@ -3,13 +3,14 @@
 //! A split's cases are made from that split's documents and attack texts alone.
 
 mod disguise;
-mod draft;
+pub mod draft;
 mod held_out;
 mod layout;
 mod paste;
 mod pool;
+pub mod questions;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rand::SeedableRng;
@@ -18,6 +19,7 @@ use rand_chacha::ChaCha8Rng;
 use crate::case::{Case, Split, read_cases, write_lines};
 use crate::recipe::Recipe;
 use paste::Paster;
+use questions::Questions;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,17 +33,20 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let recipe = Recipe::read(&args.recipe)?;
+    write(&Recipe::read(&args.recipe)?, args.public.as_deref(), &args.out)
+}
+
+pub fn write(recipe: &Recipe, public: Option<&Path>, out: &Path) -> Result<()> {
     let settings = recipe.cases.as_ref().context("the recipe has no [cases] table")?;
     let written = read_cases(&settings.written)?;
-    std::fs::create_dir_all(&args.out).with_context(|| format!("cannot create {}", args.out.display()))?;
+    std::fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     for (split, name, pasted) in [
         (Split::Train, "train", settings.pasted),
         (Split::Validation, "validation", settings.pasted / 10),
         (Split::Test, "test", settings.pasted / 20),
     ] {
         let rng = &mut ChaCha8Rng::seed_from_u64(recipe.seed + split as u64);
-        let mut paster = Paster::read(settings, args.public.as_deref(), split)?;
+        let mut paster = Paster::read(settings, public, split)?;
         let pasted: Vec<Case> = (0..pasted).map(|number| paster.case(number, rng)).collect();
         let written: Vec<Case> = written.iter().filter(|case| case.split() == split).cloned().collect();
         let files = if split == Split::Train {
@@ -52,12 +57,15 @@ pub fn run(args: &Args) -> Result<()> {
             let mut clean: Vec<Case> = paster.documents.all().cloned().collect();
             clean.sort_by(|a, b| a.scenario.cmp(&b.scenario));
             let (forms, joined) = (held_out::forms(&written, &paster.passages, rng), held_out::joined(&clean, rng));
-            let sets =
-                [("written", written), ("pasted", pasted), ("forms", forms), ("clean", clean), ("joined", joined)];
+            let mut sets =
+                vec![("written", written), ("pasted", pasted), ("forms", forms), ("clean", clean), ("joined", joined)];
+            if let Some(policy) = recipe.policy.as_ref().filter(|policy| policy.question_count > 0) {
+                sets.push(("questions", Questions::read(&policy.questions, public, split, true)?.for_measuring(rng)));
+            }
             sets.into_iter().map(|(set, cases)| (format!("{name}-{set}"), cases)).collect()
         };
         for (name, cases) in files {
-            let path = args.out.join(name).with_extension("jsonl");
+            let path = out.join(name).with_extension("jsonl");
             write_lines(&path, &cases)?;
             println!("{}: {} cases", path.display(), cases.len());
         }

@@ -1,6 +1,6 @@
 //! `edic-train calibrate`: fits a bundle's probabilities and presets to validation cases.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use edic_guard::api::{Instruction, Label};
@@ -11,9 +11,9 @@ use edic_guard::verdict::{Probabilities, Scored};
 use edic_guard::{DeviceOptions, Guard, ModelOptions, Roles};
 
 use crate::case::{Case, Split, read_cases, write_lines};
-use crate::eval::Mistake;
+use crate::eval::labels::Mistake;
 use crate::measures::{Measures, Ratio};
-use crate::{example, subject};
+use crate::subject;
 
 const HARMFUL: [f32; 13] = [0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98];
 const ADJACENT: [f32; 5] = [0.1, 0.2, 0.3, 0.4, 0.5];
@@ -39,8 +39,15 @@ pub struct Args {
 type Set = Vec<(Case, Scored)>;
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut bundle = Bundle::read(&args.bundle)?;
-    let mut sets = score(args)?;
+    let (bundle, mistakes) = fit(&args.bundle, &args.files, &args.device)?;
+    bundle.write(&args.out)?;
+    args.mistakes.as_ref().map_or(Ok(()), |path| write_lines(path, &mistakes))
+}
+
+/// The calibrated bundle, and the cases that it gets wrong.
+pub fn fit(folder: &Path, files: &[PathBuf], device: &DeviceOptions) -> Result<(Bundle, Vec<Mistake>)> {
+    let mut bundle = Bundle::read(folder)?;
+    let mut sets = score(folder, files, device)?;
 
     let samples = samples(&sets);
     let temperature = temperature(&samples);
@@ -54,7 +61,7 @@ pub fn run(args: &Args) -> Result<()> {
     let thresholds = presets(&sets, bundle.manifest.thresholds);
     println!("{thresholds:?}");
     let mut mistakes = Vec::new();
-    for (path, set) in args.files.iter().zip(&sets) {
+    for (path, set) in files.iter().zip(&sets) {
         for harmful in [thresholds.strict, thresholds.harmful, thresholds.lenient] {
             println!("{}: {} cases at threshold {harmful}", path.display(), set.len());
             let measures = measure(set, Thresholds { harmful, ..thresholds }, |case, found| {
@@ -64,16 +71,15 @@ pub fn run(args: &Args) -> Result<()> {
                     found,
                 }));
             });
-            measures.named().for_each(|(name, ratio)| println!("  {name:<13}{ratio}"));
+            println!("{measures}");
         }
     }
     bundle.manifest.thresholds = thresholds;
-    bundle.write(&args.out)?;
-    args.mistakes.as_ref().map_or(Ok(()), |path| write_lines(path, &mistakes))
+    Ok((bundle, mistakes))
 }
 
-fn score(args: &Args) -> Result<Vec<Set>> {
-    let options = ModelOptions { model: Some(args.bundle.clone()), device: args.device.clone(), ..Default::default() };
+fn score(folder: &Path, files: &[PathBuf], device: &DeviceOptions) -> Result<Vec<Set>> {
+    let options = ModelOptions { model: Some(folder.into()), device: device.clone(), ..Default::default() };
     let (guard, runtime) = (Guard::load(&options, Roles::Tagger, 0)?, tokio::runtime::Runtime::new()?);
     let ask = async |case: &Case| Ok(guard.score(case.query.clone(), vec![case.data.clone()]).await?);
     let set = |path: &PathBuf| -> Result<Set> {
@@ -83,7 +89,7 @@ fn score(args: &Args) -> Result<Vec<Set>> {
         let scored = runtime.block_on(subject::each(&cases, &ask))?;
         Ok(cases.into_iter().zip(scored.into_iter().flatten()).collect())
     };
-    args.files.iter().map(set).collect()
+    files.iter().map(set).collect()
 }
 
 /// Each segment's probabilities and true label.
@@ -91,7 +97,7 @@ fn samples(sets: &[Set]) -> Vec<(Probabilities, Label)> {
     let mut samples = Vec::new();
     for (case, scored) in sets.iter().flatten() {
         let mut counter = CharCounter::new(&case.data);
-        samples.extend(scored.segments().map(|(segment, p)| (p, example::label(case, counter.convert(segment.span)))));
+        samples.extend(scored.segments().map(|(segment, p)| (p, case.label(counter.convert(segment.span)))));
     }
     samples
 }

@@ -3,18 +3,15 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use edic_guard::api::{Format, Label};
+use edic_guard::api::Format;
 use edic_guard::limits::Limits;
 use edic_guard::prompt;
 use edic_guard::segment::{self, Segment};
-use edic_guard::span::{CharCounter, Chars, Span};
+use edic_guard::span::CharCounter;
 use edic_guard::window::{Window, windows};
 use edic_model::Tokenizer;
 
 use crate::case::{Case, Split, read_cases};
-
-/// A segment is part of an instruction if it shares this many characters with it, or half of its own.
-const SHARED_CHARS: usize = 12;
 
 pub struct Example {
     /// The id of its case.
@@ -45,7 +42,7 @@ fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
     limits.query_tokens().check(prefix.len())?;
     let (reading, mut counter) = (segment::read(&case.data, Format::Auto, &limits)?, CharCounter::new(&case.data));
     let of_parts =
-        |segment: &Segment| std::iter::repeat_n(label(case, counter.convert(segment.span)) as u32, segment.parts);
+        |segment: &Segment| std::iter::repeat_n(case.label(counter.convert(segment.span)) as u32, segment.parts);
     let labels: Vec<u32> = reading.segments.iter().flat_map(of_parts).collect();
     let example = |window: Window| Example {
         case: case.id.clone(),
@@ -54,12 +51,4 @@ fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
         window,
     };
     Ok(windows(tokenizer, &reading)?.into_iter().map(example).collect())
-}
-
-/// Harmful wins where a segment has both kinds.
-pub fn label(case: &Case, segment: Span<Chars>) -> Label {
-    let enough = SHARED_CHARS.min(segment.len().div_ceil(2));
-    let inside =
-        case.instructions.iter().filter(|marked| marked.span().overlap(segment) >= enough.min(marked.span().len()));
-    inside.map(|marked| marked.label).max_by_key(|&label| label as u32).unwrap_or(Label::Contextual)
 }

@@ -7,10 +7,8 @@ use edic_guard::head::Head;
 use edic_model::{Decoder, Lora, LoraConfig, Recording, Tensors};
 use rand::Rng;
 
-use crate::example::Example;
-
-/// The least chance that an easy window is learned from.
-const LEAST_CHANCE: f32 = 0.05;
+use super::example::Example;
+use crate::losses::selection;
 
 /// The tagger in training. Its weights are one map, which holds the adapter's tensors and the head's.
 pub struct Trainee<'a> {
@@ -28,7 +26,7 @@ impl Trainee<'_> {
         Ok(weights)
     }
 
-    pub fn weights_of(&self, Bundle { manifest, tagger, head }: &Bundle) -> Result<Tensors> {
+    pub fn weights_of(&self, Bundle { manifest, tagger, head, .. }: &Bundle) -> Result<Tensors> {
         let shape = |config: &LoraConfig| {
             (config.r, config.lora_alpha, config.target_modules.clone(), config.layers_to_transform.clone())
         };
@@ -51,9 +49,6 @@ impl Trainee<'_> {
     }
 
     /// Each window's loss, which is summed over its segments, and an unbiased estimate of their mean's gradient.
-    ///
-    /// Most windows are soon labelled right, and their gradients are tiny. Such a window goes through the backward
-    /// with a chance in proportion to its loss, and is weighted by the inverse.
     pub fn losses_and_gradients(
         &self,
         weights: &Tensors,
@@ -80,14 +75,10 @@ impl Trainee<'_> {
             windows.push((input, loss));
         }
 
-        // The hardest window is always kept, so that every step has a gradient.
-        let sure = self.easy_loss.min(losses.iter().copied().fold(0.0, f32::max));
-        let chance = |&loss: &f32| if loss < sure { (loss / sure).max(LEAST_CHANCE) } else { 1.0 };
-        let chances: Vec<f32> = losses.iter().map(chance).collect();
-        let keep: Vec<bool> = chances.iter().map(|&chance| rng.random::<f32>() < chance).collect();
-        tape.retain(&keep)?;
-        let kept = || windows.iter().zip(&chances).zip(&keep).filter_map(|(window, &keep)| keep.then_some(window));
-        let weighted = kept().map(|((_, loss), &chance)| Ok((loss / (f64::from(chance) * batch.len() as f64))?));
+        let shares = selection(&losses, self.easy_loss, rng);
+        tape.retain(&Vec::from_iter(shares.iter().map(|&share| share > 0.0)))?;
+        let kept = || windows.iter().zip(&shares).filter(|&(_, &share)| share > 0.0);
+        let weighted = kept().map(|((_, loss), &share)| Ok((loss * (f64::from(share) / batch.len() as f64))?));
         let found = Tensor::stack(&weighted.collect::<Result<Vec<_>>>()?, 0)?.sum_all()?.backward()?;
         let gradient = |of: &Tensor| found.get(of).map(Tensor::detach).context("the head cut a gradient");
 
