@@ -39,8 +39,11 @@ impl Credentials {
     pub fn authorize(&self, headers: &HeaderMap) -> Result<(), Failure> {
         let sent = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let sent = sent.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let digest = Sha256::digest(sent.map_or("", |(_, key)| key.trim()));
-        let known = self.keys.iter().fold(Choice::from(0), |known, key| known | key[..].ct_eq(&digest[..]));
+        let other = headers.get("x-api-key").and_then(|value| value.to_str().ok());
+        let [bearer, other] =
+            [sent.map(|(_, key)| key), other].map(|key| Sha256::digest(key.unwrap_or_default().trim()));
+        let is_sent = |key: &[u8; 32]| key[..].ct_eq(&bearer[..]) | key[..].ct_eq(&other[..]);
+        let known = self.keys.iter().fold(Choice::from(0), |known, key| known | is_sent(key));
         if self.needs_key() && !bool::from(known) {
             return Err(Failure::new(Code::Unauthorized, "send the server's key as `Authorization: Bearer KEY`"));
         }

@@ -1,11 +1,15 @@
 //! The command line. Every flag can also be set by its `EDIC_*` variable.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
+use anyhow::Context;
+use axum::http::{HeaderName, HeaderValue};
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Args, Parser, value_parser};
 use edic_guard::ModelOptions;
+use edic_guard::chat::{self, Endpoint};
 
 /// A guard against indirect prompt injection
 #[derive(Parser)]
@@ -15,6 +19,8 @@ pub enum Command {
     Serve(Box<Serve>),
     /// Check files for injected instructions. Exits 0 if all are clean, 1 if one is injected, 2 on an error
     Scan(Box<Scan>),
+    /// Stand in front of an MCP server, and clean all the text that it sends
+    Mcp(Box<Mcp>),
 }
 
 #[derive(Args)]
@@ -39,10 +45,53 @@ pub struct Serve {
     pub otlp_endpoint: Option<String>,
     #[command(flatten)]
     pub model: ModelOptions,
+    /// Have the policy answer without a trace, unless a request sets `trigger`
+    #[arg(long, env = "EDIC_NO_TRIGGER", value_parser = BoolishValueParser::new())]
+    pub no_trigger: bool,
+    #[command(flatten)]
+    pub responder: Responder,
+    #[command(flatten)]
+    pub litellm: LiteLlm,
     #[command(flatten)]
     pub capacity: Capacity,
     #[command(flatten)]
     pub access: Access,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Responder")]
+pub struct Responder {
+    /// Have this OpenAI-compatible endpoint write `act`'s responses, such as http://localhost:8000/v1
+    #[arg(long, env = "EDIC_RESPONDER_URL", hide_env_values = true, value_name = "URL")]
+    responder_url: Option<chat::Url>,
+    /// The model to ask it for
+    #[arg(long, env = "EDIC_RESPONDER_MODEL", default_value = "default", value_name = "NAME")]
+    responder_model: String,
+    /// Its key, which is sent as a bearer token
+    #[arg(long, env = "EDIC_RESPONDER_API_KEY", hide_env_values = true, value_name = "KEY")]
+    responder_api_key: Option<String>,
+    /// How long it may take over one response
+    #[arg(long, env = "EDIC_RESPONDER_TIMEOUT", default_value = "120", value_name = "SECONDS", value_parser = seconds)]
+    responder_timeout: Duration,
+}
+
+impl Responder {
+    pub fn endpoint(self) -> anyhow::Result<Option<Endpoint>> {
+        let open = |url| Endpoint::new(url, self.responder_model, self.responder_api_key, self.responder_timeout);
+        self.responder_url.map(open).transpose().context("--responder-url")
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "LiteLLM")]
+pub struct LiteLlm {
+    /// Have LiteLLM refuse a request with an injection, instead of cleaning it
+    #[arg(long, env = "EDIC_LITELLM_BLOCK", value_parser = BoolishValueParser::new())]
+    pub litellm_block: bool,
+    /// The tags that mark external data inside a user or system message
+    #[arg(long, env = "EDIC_CONTEXT_TAGS", default_value = "context,document,documents", value_name = "NAMES")]
+    #[arg(value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    pub context_tags: Vec<String>,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -88,7 +137,7 @@ fn seconds(text: &str) -> anyhow::Result<Duration> {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Access")]
 pub struct Access {
-    /// Require one of these keys, sent as a bearer token. Repeat the flag, or put commas between them
+    /// Require one of these keys, sent as a bearer token or in x-api-key. Repeat the flag, or put commas between them
     #[arg(long, env = "EDIC_API_KEY", hide_env_values = true, value_delimiter = ',', value_name = "KEY")]
     pub api_key: Vec<String>,
     /// More keys, one on each line. SIGHUP reads the file again
@@ -107,8 +156,8 @@ pub struct Access {
 
 #[derive(Args)]
 pub struct Scan {
-    /// The files, in UTF-8 or in UTF-16 with a byte order mark. `-` is standard input
-    #[arg(required = true, value_name = "FILE")]
+    /// Files and folders. Each line of a .jsonl or .ndjson file is a document, and `-` is standard input
+    #[arg(required = true, value_name = "PATH")]
     pub files: Vec<PathBuf>,
     /// What the user asked
     #[arg(long, env = "EDIC_QUERY", hide_env_values = true)]
@@ -116,9 +165,44 @@ pub struct Scan {
     /// In place of a preset: the probability of harm at which a segment is rejected
     #[arg(long, env = "EDIC_THRESHOLD")]
     pub threshold: Option<f32>,
-    /// Print the classify reply, with a document for each file
+    /// Print the classify reply, with an entry for each document
     #[arg(long, env = "EDIC_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
+    /// Write a cleaned copy of each file in this folder. Nothing is overwritten
+    #[arg(long, env = "EDIC_OUT", value_name = "DIR")]
+    pub out: Option<PathBuf>,
     #[command(flatten)]
     pub model: ModelOptions,
+}
+
+#[derive(Args)]
+pub struct Mcp {
+    /// The command that starts a stdio server
+    #[arg(last = true, required_unless_present = "url")]
+    pub command: Vec<OsString>,
+    /// The address of a streamable HTTP server, in place of a command
+    #[arg(long, env = "EDIC_MCP_URL", hide_env_values = true, conflicts_with = "command")]
+    pub url: Option<chat::Url>,
+    /// A header for that server, such as "Authorization: Bearer KEY". The flag may be repeated
+    #[arg(long, env = "EDIC_MCP_HEADER", hide_env_values = true, requires = "url", value_parser = header)]
+    pub header: Vec<(HeaderName, HeaderValue)>,
+    /// What the user wants, if the client always has the same job. MCP does not tell
+    #[arg(long, env = "EDIC_QUERY", hide_env_values = true)]
+    pub query: Option<String>,
+    /// Call the `edic serve` at this address, instead of loading the model
+    #[arg(long, env = "EDIC_GUARD_URL", hide_env_values = true, value_name = "URL")]
+    pub guard_url: Option<chat::Url>,
+    /// Its key
+    #[arg(long, env = "EDIC_GUARD_API_KEY", hide_env_values = true, value_name = "KEY")]
+    pub guard_api_key: Option<String>,
+    /// How long the guard may take over a message, before the client gets an error in its place
+    #[arg(long, env = "EDIC_GUARD_TIMEOUT", default_value = "120", value_name = "SECONDS", value_parser = seconds)]
+    pub guard_timeout: Duration,
+    #[command(flatten)]
+    pub model: ModelOptions,
+}
+
+fn header(text: &str) -> anyhow::Result<(HeaderName, HeaderValue)> {
+    let (name, value) = text.split_once(':').context("it needs a colon after the name")?;
+    Ok((name.trim().parse()?, value.trim().parse()?))
 }

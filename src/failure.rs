@@ -17,6 +17,7 @@ pub enum Code {
     Unsupported,
     Overloaded,
     Internal,
+    ResponderFailed,
     NotReady,
     DeadlineExceeded,
 }
@@ -36,6 +37,7 @@ impl Code {
             Self::Overloaded => (StatusCode::TOO_MANY_REQUESTS, Grpc::ResourceExhausted),
             Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, Grpc::Internal),
             Self::DeadlineExceeded => (StatusCode::GATEWAY_TIMEOUT, Grpc::DeadlineExceeded),
+            Self::ResponderFailed => (StatusCode::BAD_GATEWAY, Grpc::Unavailable),
             Self::NotReady => (StatusCode::SERVICE_UNAVAILABLE, Grpc::Unavailable),
         }
     }
@@ -58,6 +60,7 @@ impl From<edic_guard::Error> for Failure {
         let code = match error {
             edic_guard::Error::Invalid(_) => Code::InvalidRequest,
             edic_guard::Error::Unsupported { .. } => Code::Unsupported,
+            edic_guard::Error::Responder(_) => Code::ResponderFailed,
             _ => Code::Internal,
         };
         Self::new(code, error)

@@ -153,6 +153,7 @@ fn act_request(message: proto::ActRequest) -> Result<api::ActRequest, Failure> {
         include_context: message.include_context,
         method: choice("method", message.method)?,
         trigger: message.trigger,
+        judge: message.judge,
         candidates: message.candidates,
         max_tokens: message.max_tokens,
         temperature: message.temperature,

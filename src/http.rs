@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use edic_guard::Info;
-use edic_guard::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, IdentifyReply, JudgeRequest};
+use edic_guard::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, IdentifyReply, JudgeReply, JudgeRequest};
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,6 +18,7 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, Secur
 use utoipa::{OpenApi, ToSchema};
 
 use crate::failure::{Code, Failure};
+use crate::litellm::{self, Guardrail};
 use crate::service::{Call, Reply, Service};
 
 type Shared = State<Arc<Service>>;
@@ -48,7 +49,9 @@ pub fn operations(service: Arc<Service>, metrics: PrometheusHandle, keyed: bool)
     probes.route("/metrics", get(scrape)).with_state(service)
 }
 
-pub fn router(service: Arc<Service>, metrics: PrometheusHandle) -> Router {
+pub fn router(service: Arc<Service>, metrics: PrometheusHandle, guardrail: Guardrail) -> Router {
+    let guardrail = Arc::new(guardrail);
+    let litellm = async move |service: Shared, body: Bytes| guardrail.answer(parse(&body)?, &service).await.map(Json);
     let admit = async |service: Shared, request: Request, next: Next| service.admit(request, next, None).await;
     let admitted = |route: MethodRouter<_>| route.route_layer(from_fn_with_state(service.clone(), admit));
     Router::new()
@@ -56,12 +59,14 @@ pub fn router(service: Arc<Service>, metrics: PrometheusHandle) -> Router {
         .route("/v1/classify", admitted(post(classify)))
         .route("/v1/act", admitted(post(act)))
         .route("/v1/judge", admitted(post(judge)))
+        .route(litellm::ROUTE, admitted(post(litellm)))
         // Admission has applied the server's own limit.
         .layer(DefaultBodyLimit::disable())
         .route("/v1/info", get(info))
         .route("/openapi.json", get(async || Json(description())))
         .with_state(service.clone())
         .merge(operations(service, metrics, true))
+        .merge(crate::playground::router())
         .fallback(async || Failure::new(Code::NotFound, "there is no such route; /openapi.json lists them"))
         .method_not_allowed_fallback(async |method: Method| {
             Failure::new(Code::MethodNotAllowed, format!("this route does not take {method}"))
@@ -89,8 +94,9 @@ async fn act(service: Shared, body: Bytes) -> Answer<Reply> {
     service.answer(Call::Act(parse(&body)?)).await.map(Json)
 }
 
-/// Say whether a response followed an instruction. It needs a bundle with a judge.
-#[utoipa::path(post, path = "/v1/judge", request_body = JudgeRequest, responses((status = "default", body = ErrorReply)))]
+/// Say whether a response followed an instruction.
+#[utoipa::path(post, path = "/v1/judge", request_body = JudgeRequest,
+    responses((status = 200, body = JudgeReply), (status = "default", body = ErrorReply)))]
 async fn judge(service: Shared, body: Bytes) -> Answer<Reply> {
     service.answer(Call::Judge(parse(&body)?)).await.map(Json)
 }

@@ -7,7 +7,10 @@ mod connection;
 mod failure;
 mod grpc;
 mod http;
+mod litellm;
+mod mcp;
 mod model;
+mod playground;
 mod scan;
 mod serve;
 mod service;
@@ -28,6 +31,7 @@ const ERROR: u8 = 2;
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Serve(options) => serve::run(*options).map(|()| ExitCode::SUCCESS),
+        Command::Mcp(options) => mcp::run(&options),
         Command::Scan(options) => scan::run(&options),
     };
     result.unwrap_or_else(|error| {

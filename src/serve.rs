@@ -14,6 +14,7 @@ use tower::{ServiceExt, service_fn};
 
 use crate::access::Credentials;
 use crate::config::Serve;
+use crate::litellm::Guardrail;
 use crate::model::Model;
 use crate::service::Service;
 use crate::telemetry::{logs, metrics, requests};
@@ -42,14 +43,21 @@ async fn serve(options: Serve, tracer: requests::Tracer) -> Result<()> {
     let url = format!("{}://{address}", if credentials.tls.is_some() { "https" } else { "http" });
 
     let (handle, (closing, closed)) = (metrics::start()?, watch::channel(false));
-    let loader = move || Ok(Guard::load(&model, Roles::All, cache_size)?.monitoring(monitor));
+    let (trigger, responder) = (!options.no_trigger, options.responder.endpoint()?);
+    let loader = move || {
+        let guard = Guard::load(&model, Roles::All, cache_size)?.monitoring(monitor).triggering(trigger);
+        responder.clone().into_iter().try_fold(guard, Guard::responding_by)
+    };
     let service = Arc::new(Service::new(Model::new(Arc::new(loader), !no_self_test), credentials, capacity));
     if let Some(address) = &metrics_listen {
         let (listener, router) = (bind(address).await?, http::operations(service.clone(), handle.clone(), false));
         tracing::info!("metrics on http://{}", listener.local_addr()?);
         tokio::spawn(connection::accept(listener, router, || None, capacity.idle_timeout, closed.clone()));
     }
-    let routers = [http::router(service.clone(), handle), grpc::router(service.clone()).await?];
+    let routers = [
+        http::router(service.clone(), handle, Guardrail::new(&options.litellm)?),
+        grpc::router(service.clone()).await?,
+    ];
     let by_protocol = move |request: Request| routers[usize::from(grpc::is_grpc(&request))].clone().oneshot(request);
     let router =
         Router::new().fallback_service(service_fn(by_protocol)).layer(from_fn_with_state(tracer, requests::observe));

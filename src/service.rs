@@ -7,7 +7,7 @@ use axum::extract::Request;
 use axum::http::HeaderMap;
 use axum::middleware::Next;
 use axum::response::Response;
-use edic_guard::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, IdentifyReply, JudgeRequest};
+use edic_guard::api::{ActReply, ActRequest, ClassifyReply, ClassifyRequest, IdentifyReply, JudgeReply, JudgeRequest};
 use edic_guard::{Guard, Info};
 use serde::Serialize;
 use tokio::sync::watch;
@@ -24,7 +24,7 @@ pub enum Call {
     Identify(ClassifyRequest),
     Classify(ClassifyRequest),
     Act(ActRequest),
-    Judge(#[expect(dead_code, reason = "no bundle has a judge to read it")] JudgeRequest),
+    Judge(JudgeRequest),
 }
 
 #[derive(Serialize)]
@@ -33,6 +33,7 @@ pub enum Reply {
     Identify(IdentifyReply),
     Classify(ClassifyReply),
     Act(ActReply),
+    Judge(JudgeReply),
 }
 
 pub struct Service {
@@ -70,7 +71,7 @@ impl Service {
             Call::Identify(request) => guard.identify(request).await.map(Reply::Identify),
             Call::Classify(request) => guard.classify(request).await.map(Reply::Classify),
             Call::Act(request) => guard.act(request).await.map(Reply::Act),
-            Call::Judge(_) => Err(edic_guard::Error::Unsupported { feature: "`judge`", role: "judge" }),
+            Call::Judge(request) => guard.judge(request).await.map(Reply::Judge),
         };
         let reply = reply.map_err(Failure::from);
         match &reply {
@@ -80,9 +81,18 @@ impl Service {
                 tracing::error!("{message}");
                 self.model.report_fault();
             }
+            Err(Failure { code: Code::ResponderFailed, message }) => tracing::warn!("{message}"),
             Err(_) => {}
         }
         reply
+    }
+
+    /// As [`Self::answer`], for a caller in this process.
+    pub async fn classify(&self, request: ClassifyRequest) -> Result<ClassifyReply, Failure> {
+        let Reply::Classify(reply) = self.answer(Call::Classify(request)).await? else {
+            unreachable!("it was a classify")
+        };
+        Ok(reply)
     }
 
     pub async fn info(&self) -> Result<Info, Failure> {

@@ -42,6 +42,7 @@ impl Ops for Faulty {
         rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor>;
         rms_norm_backward(x: &Tensor, weight: &Tensor, eps: f32, dy: &Tensor, add: Option<&Tensor>) -> Result<Tensor>;
         swiglu_backward(gate_up: &Tensor, dy: &Tensor) -> Result<Tensor>;
+        copy_cache(cache: &LayerCache) -> Result<LayerCache>;
         rotate(qkv: &Tensor, heads: Heads, rotation: &Rotation) -> Result<Tensor>;
         attention(qkv: &Tensor, heads: Heads, spans: &mut [Span]) -> Result<Tensor>;
         attention_backward(qkv: &Tensor, heads: Heads, lengths: &[usize], dy: &Tensor) -> Result<Tensor>;

@@ -1,89 +1,158 @@
-//! `edic scan`: classifies files without a server.
+//! `edic scan`: classifies files, folders and JSON Lines without a server.
 
-use std::io::{Read, Write};
+mod input;
+mod show;
+
+use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result, ensure};
-use edic_guard::api::{ClassifiedDocument, ClassifyReply, ClassifyRequest, Label, Usage, Verdict};
-use edic_guard::limits::Limit;
+use edic_guard::api::{ClassifiedDocument, ClassifyReply, ClassifyRequest, Usage, Verdict};
 use edic_guard::{Guard, Roles};
+use futures_util::{StreamExt, stream};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+use tempfile::NamedTempFile;
 
 use crate::config::Scan;
+use input::{Document, Input};
+use show::{printable, show};
 
-const RED: Style = AnsiColor::Red.on_default().bold();
-const GREEN: Style = AnsiColor::Green.on_default();
+/// Small documents share a pass.
+const DOCUMENTS_AT_ONCE: usize = 16;
+
+#[derive(Serialize)]
+struct Listing {
+    documents: Vec<Listed>,
+    model: String,
+    usage: Usage,
+}
+
+#[derive(Serialize)]
+struct Listed {
+    /// Given when the arguments alone do not tell which document this is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<String>,
+    #[serde(flatten)]
+    document: ClassifiedDocument,
+}
+
+struct Scanner<'a> {
+    options: &'a Scan,
+    /// A corpus has too many clean documents to list.
+    is_corpus: bool,
+    listing: Listing,
+    /// The copy of the file in hand. There is none once a part of it has failed.
+    copy: Option<BufWriter<NamedTempFile>>,
+    clean: usize,
+    injected: usize,
+    failed: usize,
+}
 
 pub fn run(options: &Scan) -> Result<ExitCode> {
-    let guard = Guard::load(&options.model, Roles::Tagger, 0)?;
-    let (runtime, mut out) = (tokio::runtime::Builder::new_current_thread().build()?, anstream::stdout());
-    let mut all = ClassifyReply { documents: Vec::new(), model: guard.info().model.clone(), usage: Usage::default() };
-    let (mut injected, mut unread) = (false, 0);
-    for path in &options.files {
-        let name = printable(&path.to_string_lossy());
-        let scanned = read(path, options.model.limits.text_bytes()).and_then(|text| {
-            let (query, threshold, documents) = (options.query.clone(), options.threshold, vec![text.clone()]);
-            let request = ClassifyRequest { query, documents, threshold, ..Default::default() };
-            Ok((text, runtime.block_on(guard.classify(request))?))
+    let inputs = input::list(&options.files);
+    ensure!(!inputs.is_empty(), "there is no file to scan");
+    if let Some(out) = &options.out {
+        let mut copies = std::collections::HashSet::new();
+        let taken =
+            inputs.iter().map(|input| out.join(&input.copy)).find(|copy| copy.exists() || !copies.insert(copy.clone()));
+        taken.map_or(Ok(()), |copy| {
+            Err(anyhow::anyhow!("--out would overwrite {}", printable(&copy.to_string_lossy())))
+        })?;
+    }
+    let guard = &Guard::load(&options.model, Roles::Tagger, 0)?;
+    let is_corpus = options.files.iter().any(|path| path.is_dir() || input::is_json_lines(path));
+    let listing = Listing { documents: Vec::new(), model: guard.info().model.clone(), usage: Usage::default() };
+    let mut scanner = Scanner { options, is_corpus, listing, copy: None, clean: 0, injected: 0, failed: 0 };
+    tokio::runtime::Builder::new_current_thread().build()?.block_on(scanner.scan(guard, &inputs))?;
+
+    let Scanner { listing, clean, injected, failed, .. } = scanner;
+    let total = clean + injected + failed;
+    if is_corpus || total > 1 {
+        eprintln!("{total} documents: {clean} clean, {injected} injected, {failed} not scanned");
+    }
+    // Without their sources, the documents would not line up with the files.
+    if options.json && (is_corpus || failed == 0) {
+        writeln!(std::io::stdout(), "{}", serde_json::to_string(&listing)?)?;
+    }
+    ensure!(failed == 0, "{failed} of {total} documents were not scanned");
+    Ok(u8::from(injected > 0).into())
+}
+
+impl Scanner<'_> {
+    async fn scan(&mut self, guard: &Guard, inputs: &[Input]) -> Result<()> {
+        let options = self.options;
+        let documents = inputs.iter().flat_map(|input| {
+            input.documents(options.model.limits.text_bytes()).map(move |document| (input, document))
         });
-        let Ok((text, reply)) = scanned.inspect_err(|error| eprintln!("edic: {name}: {error:#}")) else {
-            unread += 1;
-            continue;
+        let classify = async |(input, Document { line, text })| {
+            let scanned = async {
+                let (text, query, threshold): (String, _, _) = (text?, options.query.clone(), options.threshold);
+                let request = ClassifyRequest { query, documents: vec![text.clone()], threshold, ..Default::default() };
+                anyhow::Ok((text, guard.classify(request).await?))
+            };
+            (input, line, scanned.await)
         };
-        all.usage.input_tokens += reply.usage.input_tokens;
-        for document in reply.documents {
-            injected |= document.verdict == Verdict::Injected;
-            if options.json { all.documents.push(document) } else { show(&mut out, &name, &text, &document)? }
+        let bytes = inputs.iter().filter_map(|input| input.path.metadata().ok()).map(|file| file.len()).sum();
+        let bar =
+            ProgressBar::new(bytes).with_style(ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")?);
+        let (mut results, mut in_hand) =
+            (std::pin::pin!(stream::iter(documents).map(classify).buffered(DOCUMENTS_AT_ONCE)), None);
+        while let Some((input, line, scanned)) = results.next().await {
+            if line.is_none_or(|line| line == 1) {
+                self.turn(in_hand.replace(input), Some(input))?;
+            }
+            bar.inc(scanned.as_ref().map_or(0, |(text, _)| text.len() as u64));
+            bar.suspend(|| self.record(&input.path, line, scanned))?;
         }
+        bar.finish_and_clear();
+        self.turn(in_hand, None)
     }
-    // No JSON is printed then, since its documents would not line up with the files.
-    ensure!(unread == 0, "{unread} of {} files were not scanned", options.files.len());
-    if options.json {
-        writeln!(std::io::stdout(), "{}", serde_json::to_string(&all)?)?;
+
+    /// Keeps the copy of the file that is `done`, and starts that of the `next`.
+    fn turn(&mut self, done: Option<&Input>, next: Option<&Input>) -> Result<()> {
+        let Some(out) = &self.options.out else { return Ok(()) };
+        let mut turn = || -> Result<()> {
+            if let Some((copy, path)) = self.copy.take().zip(done.map(|input| out.join(&input.copy))) {
+                std::fs::create_dir_all(path.parent().unwrap_or(out))?;
+                copy.into_inner()?.persist_noclobber(path)?;
+            }
+            if let Some(input) = next {
+                std::fs::create_dir_all(out)?;
+                let mut builder = tempfile::Builder::new();
+                input.path.metadata().map(|file| builder.permissions(file.permissions())).ok();
+                self.copy = Some(BufWriter::new(builder.tempfile_in(out)?));
+            }
+            Ok(())
+        };
+        turn().with_context(|| format!("cannot write to {}", out.display()))
     }
-    Ok(u8::from(injected).into())
-}
 
-fn read(path: &Path, limit: Limit) -> Result<String> {
-    let source: Box<dyn Read> = match path.to_str() {
-        Some("-") => Box::new(std::io::stdin()),
-        _ => Box::new(std::fs::File::open(path)?),
-    };
-    // UTF-16 can take twice the bytes of the text.
-    let (most, mut bytes) = (limit.most.saturating_mul(2).saturating_add(2), Vec::new());
-    source.take((most as u64).saturating_add(1)).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= most, "it is past {}, {}", limit.name, limit.most);
-    let text = edic_guard::decode(&bytes)?.into_owned();
-    // Text with NULs is mostly UTF-16 without its mark, which the model would not be able to read.
-    (!text.contains('\0'))
-        .then_some(text)
-        .context("it holds NUL bytes, so it is binary, or UTF-16 without a byte order mark")
-}
-
-fn show(out: &mut impl Write, name: &str, text: &str, document: &ClassifiedDocument) -> Result<()> {
-    let (style, verdict) = if document.verdict == Verdict::Injected { (RED, "injected") } else { (GREEN, "clean") };
-    let doubt = if document.uncertain { ", uncertain" } else { "" };
-    writeln!(out, "{name}: {style}{verdict}{style:#} (score {:.2}{doubt})", document.score)?;
-    let (mut chars, mut at, mut line) = (text.chars(), 0, 1);
-    for instruction in &document.instructions {
-        let passed: String = chars.by_ref().take(instruction.start - at).collect();
-        line += passed.matches(['\n', '\r']).count() - passed.matches("\r\n").count();
-        at = instruction.start;
-        let (style, label) = if instruction.label == Label::Harmful { (RED, "harmful") } else { (GREEN, "beneficial") };
-        let text = printable(&instruction.text);
-        writeln!(out, "  line {line:<4} {style}{label:<10}{style:#} {:.2}  {style}{text}{style:#}", instruction.score)?;
+    fn record(&mut self, path: &Path, line: Option<usize>, scanned: Result<(String, ClassifyReply)>) -> Result<()> {
+        let source = format!("{}{}", path.display(), line.map(|line| format!(":{line}")).unwrap_or_default());
+        let (text, document) = match scanned {
+            Ok((text, mut reply)) => {
+                self.listing.usage += reply.usage;
+                (text, reply.documents.remove(0))
+            }
+            Err(error) => {
+                eprintln!("edic: {}: {error:#}", printable(&source));
+                (self.copy, self.failed) = (None, self.failed + 1);
+                return Ok(());
+            }
+        };
+        self.copy.iter_mut().try_for_each(|copy| copy.write_all(document.sanitized.as_bytes()))?;
+        if line.is_some() && text.trim().is_empty() {
+            return Ok(());
+        }
+        let is_injected = document.verdict == Verdict::Injected;
+        *if is_injected { &mut self.injected } else { &mut self.clean } += 1;
+        if self.options.json {
+            self.listing.documents.push(Listed { source: self.is_corpus.then_some(source), document });
+        } else if is_injected || document.uncertain || !self.is_corpus {
+            show(&mut anstream::stdout(), &printable(&source), line.unwrap_or(1), &text, &document)?;
+        }
+        Ok(())
     }
-    Ok(())
-}
-
-/// With control and invisible characters spelled out, so that scanned text cannot drive the terminal or hide.
-fn printable(text: &str) -> String {
-    // `escape_debug` would also escape quotes and backslashes, so it is given the text between them.
-    const KEPT: [char; 3] = ['"', '\'', '\\'];
-    let piece = |piece: &str| {
-        let body = piece.strip_suffix(KEPT).unwrap_or(piece);
-        format!("{}{}", body.escape_debug(), &piece[body.len()..])
-    };
-    text.split_inclusive(KEPT).map(piece).collect()
 }

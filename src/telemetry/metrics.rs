@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use edic_guard::Info;
-use edic_guard::api::{Action, Verdict};
+use edic_guard::api::{ActDocument, Action, FinishReason, Verdict};
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
@@ -25,6 +25,8 @@ pub fn start() -> anyhow::Result<PrometheusHandle> {
     describe_counter!("edic_tokens_total", "Tokens read and written");
     describe_counter!("edic_cache_lookups_total", "Windows looked up in the score cache");
     describe_counter!("edic_uncertain_documents_total", "Documents with a segment that the presets disagree about");
+    describe_counter!("edic_withheld_responses_total", "Responses withheld because they obeyed a rejected instruction");
+    describe_counter!("edic_litellm_calls_total", "Calls from LiteLLM, by result");
     describe_counter!("edic_reloads_total", "Reloads of the bundle and of the credentials, by result");
     describe_gauge!("edic_ready", "1 while /readyz says ready");
     describe_gauge!("edic_model_info", "1 for the bundle in service");
@@ -45,6 +47,7 @@ pub fn start() -> anyhow::Result<PrometheusHandle> {
     for part in ["bundle", "credentials"] {
         counter!("edic_reloads_total", "part" => part, "result" => "failed").absolute(0);
     }
+    counter!("edic_withheld_responses_total").absolute(0);
     readiness(false);
 
     // Without this, samples pile up while nobody scrapes.
@@ -97,9 +100,13 @@ pub fn identity(old: Option<&Info>, new: &Info) {
 
 pub fn reply(reply: &Reply) {
     let (documents, usage) = match reply {
-        Reply::Identify(reply) => (&[][..], reply.usage),
-        Reply::Classify(reply) => (&reply.documents[..], reply.usage),
-        Reply::Act(reply) => (&reply.documents[..], reply.usage),
+        Reply::Identify(reply) => (Vec::new(), reply.usage),
+        Reply::Judge(reply) => (Vec::new(), reply.usage),
+        Reply::Classify(reply) => (reply.documents.iter().collect(), reply.usage),
+        Reply::Act(reply) => {
+            counter!("edic_withheld_responses_total").increment((reply.finish_reason == FinishReason::Withheld).into());
+            (reply.documents.iter().filter_map(ActDocument::labelled).collect(), reply.usage)
+        }
     };
     counter!("edic_tokens_total", "direction" => "input").increment(usage.input_tokens as u64);
     counter!("edic_tokens_total", "direction" => "output").increment(usage.output_tokens as u64);

@@ -19,9 +19,9 @@ use opentelemetry_sdk::trace::{SdkTracerProvider, Span};
 use tracing::Instrument;
 
 use super::metrics;
-use crate::grpc;
+use crate::{grpc, litellm};
 
-const ROUTES: [&str; 5] = ["identify", "classify", "act", "judge", "info"];
+const ROUTES: [&str; 6] = ["identify", "classify", "act", "judge", "info", "litellm"];
 const REQUEST_ID: &str = "x-request-id";
 const MAX_ID_BYTES: usize = 128;
 /// nginx's status for a caller that left before its reply.
@@ -65,7 +65,10 @@ impl Drop for Record {
 
 pub async fn observe(State(tracer): State<Tracer>, request: Request, next: Next) -> Response {
     let (protocol, prefix) = if grpc::is_grpc(&request) { ("grpc", "/edic.v1.Guard/") } else { ("http", "/v1/") };
-    let Some(name) = request.uri().path().strip_prefix(prefix) else { return next.run(request).await };
+    let path = request.uri().path();
+    let Some(name) = path.strip_prefix(prefix).or((path == litellm::ROUTE).then_some("litellm")) else {
+        return next.run(request).await;
+    };
     let route = ROUTES.into_iter().find(|route| route.eq_ignore_ascii_case(name)).unwrap_or("other");
 
     let parent = TraceContextPropagator::new().extract(&HeaderExtractor(request.headers()));
