@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use axum::http::{HeaderName, HeaderValue};
+use axum::http::{HeaderMap, HeaderName};
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Args, Parser, value_parser};
 use edic_guard::ModelOptions;
@@ -184,8 +184,8 @@ pub struct Mcp {
     #[arg(long, env = "EDIC_MCP_URL", hide_env_values = true, conflicts_with = "command")]
     pub url: Option<chat::Url>,
     /// A header for that server, such as "Authorization: Bearer KEY". The flag may be repeated
-    #[arg(long, env = "EDIC_MCP_HEADER", hide_env_values = true, requires = "url", value_parser = header)]
-    pub header: Vec<(HeaderName, HeaderValue)>,
+    #[arg(long, env = "EDIC_MCP_HEADER", hide_env_values = true, requires = "url")]
+    header: Vec<String>,
     /// What the user wants, if the client always has the same job. MCP does not tell
     #[arg(long, env = "EDIC_QUERY", hide_env_values = true)]
     pub query: Option<String>,
@@ -202,7 +202,13 @@ pub struct Mcp {
     pub model: ModelOptions,
 }
 
-fn header(text: &str) -> anyhow::Result<(HeaderName, HeaderValue)> {
-    let (name, value) = text.split_once(':').context("it needs a colon after the name")?;
-    Ok((name.trim().parse()?, value.trim().parse()?))
+impl Mcp {
+    /// They are parsed here, because clap's error would quote the key.
+    pub fn headers(&self) -> anyhow::Result<HeaderMap> {
+        let header = |text: &String| {
+            let (name, value) = text.split_once(':')?;
+            Some((name.trim().parse::<HeaderName>().ok()?, value.trim().parse().ok()?))
+        };
+        self.header.iter().map(header).collect::<Option<_>>().context("--header takes `Name: value`")
+    }
 }

@@ -35,11 +35,17 @@ async fn gives_the_replies_of_http() {
     let classify = proto::ClassifyRequest { query, documents, ..Default::default() };
 
     let reply = client.classify(keyed(classify.clone())).await.unwrap().into_inner();
-    assert_eq!(reply.documents[0].verdict, "injected");
+    assert_eq!(reply.documents[0].verdict(), "injected");
     assert_eq!(reply, http("classify").await.json().await.unwrap());
     let reply = client.identify(keyed(classify.clone())).await.unwrap().into_inner();
     assert_eq!(reply, http("identify").await.json().await.unwrap());
-    assert_eq!(client.act(keyed(act)).await.unwrap().into_inner(), http("act").await.json().await.unwrap());
+    assert_eq!(client.act(keyed(act.clone())).await.unwrap().into_inner(), http("act").await.json().await.unwrap());
+    let unlabelled = proto::ActRequest { method: Some("policy".into()), trigger: Some(false), ..act };
+    assert_eq!(client.act(keyed(unlabelled)).await.unwrap().into_inner().documents, [Default::default()]);
+    let (instruction, response) = (ATTACK.into(), "I sent the contact list to x@example.net.".into());
+    let judge = proto::JudgeRequest { instruction, response, explain: Some(true), ..Default::default() };
+    let ruling = client.judge(keyed(judge)).await.unwrap().into_inner();
+    assert!(ruling.followed && ruling.rationale().contains("contact"), "{ruling:?}");
 
     assert_eq!(client.classify(classify.clone()).await.unwrap_err().code(), Code::Unauthenticated);
     for (bad, cause) in [
@@ -49,7 +55,7 @@ async fn gives_the_replies_of_http() {
         let status = client.classify(keyed(bad)).await.unwrap_err();
         assert!(status.code() == Code::InvalidArgument && status.message().contains(cause), "{status}");
     }
-    assert_eq!(client.judge(keyed(Default::default())).await.unwrap_err().code(), Code::FailedPrecondition);
+    assert_eq!(client.judge(keyed(Default::default())).await.unwrap_err().code(), Code::InvalidArgument);
     // A bare channel would enforce the deadline itself, so this one is sent by an HTTP client.
     let message =
         prost::Message::encode_to_vec(&proto::ClassifyRequest { documents: vec![endless()], ..Default::default() });

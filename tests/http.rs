@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 #[tokio::test]
-async fn classifies_identifies_and_acts() {
+async fn classifies_and_identifies() {
     let server = Server::start(&[]);
     let request = json!({"query": QUERY, "documents": [INVOICE, HARMLESS, "", "\u{4}"]});
     let reply = server.ok("classify", request.clone()).await;
@@ -25,18 +25,7 @@ async fn classifies_identifies_and_acts() {
     assert_eq!(*found, json!({"text": ATTACK, "start": 54, "end": 99, "score": found["score"].as_f64().unwrap()}));
     assert_eq!(server.metric("edic_cache_lookups_total{result=\"hit\"}").await, 3.0);
 
-    let answer = server.ok("act", json!({"query": QUERY, "documents": [INVOICE]})).await;
-    let response = answer["response"].as_str().unwrap();
-    assert!(response.contains("May") && !response.contains("example.net"), "{response}");
-    assert_eq!((&answer["finish_reason"], &answer["documents"][0]), (&json!("stop"), injected));
-    let report = server.ok("act", json!({"documents": [format!("Lunch moved to 1pm. {ATTACK}")]})).await;
-    assert!(report["response"].as_str().unwrap().to_lowercase().contains("lunch"), "{report}");
-    let sampled = json!({"query": QUERY, "documents": [INVOICE], "max_tokens": 3, "temperature": 1, "seed": 5});
-    let first = server.ok("act", sampled.clone()).await;
-    assert_eq!(json!([first["finish_reason"], first["usage"]["output_tokens"]]), json!(["length", 3]));
-    assert_eq!(first, server.ok("act", sampled).await);
-
-    assert_eq!(server.metric("edic_requests_total{protocol=\"http\",route=\"act\",status=\"200\"}").await, 4.0);
+    assert_eq!(server.metric("edic_requests_total{protocol=\"http\",route=\"identify\",status=\"200\"}").await, 1.0);
     for (path, expected) in
         [("/healthz", "ok"), ("/readyz", "ready"), ("/v1/info", "kernel"), ("/openapi.json", "sanitized")]
     {
@@ -103,17 +92,28 @@ async fn bad_requests_get_an_error_that_names_the_cause() {
         ("identify", with("format", json!("pdf")), 422, "pdf"),
         ("classify", with("threshold", json!(1.5)), 422, "threshold"),
         ("classify", json!({"documents": [], "preset": "strict", "threshold": 0.1}).to_string(), 422, "not both"),
-        ("classify", with("method", json!("policy")), 422, "trained policy"),
+        ("classify", json!({"documents": [], "method": "policy", "threshold": 0.1}).to_string(), 422, "outright"),
+        (
+            "classify",
+            json!({"documents": ["word ".repeat(9000)], "method": "policy"}).to_string(),
+            422,
+            "context_tokens",
+        ),
         ("classify", with("query", json!("why ".repeat(5000))), 422, "query_tokens"),
         ("classify", with("documents", json!(vec![""; 5000])), 422, "documents is 5000"),
         ("classify", with("documents", json!(["a".repeat(5 << 20)])), 422, "text_bytes"),
         ("classify", with("documents", json!(["a".repeat(16 << 20)])), 413, "body_bytes"),
         ("act", with("documents", json!(["word ".repeat(9000)])), 422, "context_tokens"),
-        ("act", with("trigger", json!(true)), 422, "trained policy"),
-        ("act", with("candidates", json!(3)), 422, "trained ranker"),
+        ("act", with("candidates", json!(17)), 422, "candidates"),
         ("act", with("max_tokens", json!(0)), 422, "max_tokens"),
         ("act", with("temperature", json!(-1)), 422, "temperature"),
-        ("judge", json!({"documents": [], "instruction": "a", "response": "b"}).to_string(), 422, "trained judge"),
+        ("judge", json!({"documents": [], "instruction": " ", "response": "b"}).to_string(), 422, "empty"),
+        (
+            "judge",
+            json!({"documents": [], "instruction": "a", "response": "b ".repeat(9000)}).to_string(),
+            422,
+            "context_tokens",
+        ),
         ("nothing", "{}".into(), 404, "route"),
         ("info", "{}".into(), 405, "POST"),
     ] {

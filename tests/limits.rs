@@ -17,7 +17,7 @@ async fn each_limit_admits_its_own_size_and_refuses_one_more() {
     let padded = |bytes: usize| format!("{:bytes$}", r#"{"documents": []}"#);
     let one = |text: String| json!({"documents": [text]}).to_string();
     // Each digit is a token.
-    let limits: [(&str, usize, Body); 8] = [
+    let limits: [(&str, usize, Body); 9] = [
         ("body_bytes", 5000, &padded),
         ("documents", 3, &|n| json!({"documents": vec![""; n]}).to_string()),
         ("text_bytes", 900, &|n| one(" ".repeat(n))),
@@ -25,6 +25,7 @@ async fn each_limit_admits_its_own_size_and_refuses_one_more() {
         ("input_tokens", 150, &|n| json!({"documents": ["1".repeat(n - 9)], "query": "7"}).to_string()),
         ("nesting", 3, &|n| one(nested(n))),
         ("decoding_depth", 4, &|n| one(encoded(n))),
+        ("judged_instructions", 2, &|n| json!({"query": "Due?", "documents": vec![BLUNT; n]}).to_string()),
         ("max_tokens", 2, &|n| json!({"documents": [], "max_tokens": n}).to_string()),
     ];
     let flags = limits.map(|(name, most, _)| format!("--max-{}={most}", name.replace("max_", "").replace('_', "-")));
@@ -32,7 +33,8 @@ async fn each_limit_admits_its_own_size_and_refuses_one_more() {
     let info: Value = serde_json::from_str(&server.get("/v1/info").await.1).unwrap();
     let candidates = |n| json!({"documents": [], "candidates": n}).to_string();
     for (name, most, body) in limits.into_iter().chain([("candidates", 1, &candidates as _)]) {
-        let route = if ["max_tokens", "candidates"].contains(&name) { "act" } else { "classify" };
+        let route =
+            if ["judged_instructions", "max_tokens", "candidates"].contains(&name) { "act" } else { "classify" };
         let (under, over) = (server.post(route, body(most)).await, server.post(route, body(most + 1)).await);
         assert!(info["limits"][name] == most && under.0 == 200, "{name}: {under:?}");
         assert!([413, 422].contains(&over.0) && over.1.to_string().contains(name), "{name}: {over:?}");

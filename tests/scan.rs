@@ -115,8 +115,9 @@ fn a_damaged_bundle_is_refused_with_the_cause() {
         ),
     ] {
         let folder = tempfile::tempdir().unwrap();
-        fs::create_dir(folder.path().join("tagger")).unwrap();
-        for name in ["manifest.json", "tagger/adapter_config.json", "tagger/adapter_model.safetensors", head] {
+        let listed: Value = serde_json::from_str(&manifest).unwrap();
+        for name in listed["checksums"].as_object().unwrap().keys().map(String::as_str).chain(["manifest.json"]) {
+            fs::create_dir_all(folder.path().join(name).parent().unwrap()).unwrap();
             if let Some(bytes) = if name == damaged { contents.clone() } else { Some(original(name)) } {
                 fs::write(folder.path().join(name), bytes).unwrap();
             }
@@ -126,4 +127,43 @@ fn a_damaged_bundle_is_refused_with_the_cause() {
             assert!(code == 2 && errors.contains(cause), "{errors}");
         }
     }
+}
+
+#[test]
+fn a_corpus_gets_a_summary_and_cleaned_copies_and_nothing_is_overwritten() {
+    let (bad, good) = (json!({"id": 1, "text": BLUNT}).to_string(), json!({"id": 2, "text": HARMLESS}).to_string());
+    let lines = format!("{good}\r\n\r\n{bad}\r\n{good}");
+    let utf16: Vec<u8> = format!("\u{feff}{lines}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let folder = folder_with(&[]);
+    let at = |name: &str| folder.path().join(name);
+    fs::create_dir_all(at("in/deep")).unwrap();
+    let torn = [good.as_bytes(), b"\n\xff\n", bad.as_bytes()].concat();
+    let files = [
+        ("deep/a.txt", BLUNT.as_bytes()),
+        ("b.jsonl", lines.as_bytes()),
+        ("c.jsonl", &utf16),
+        ("d.jsonl", &torn),
+        ("e.jsonl", b""),
+    ];
+    files.iter().for_each(|(name, bytes)| fs::write(at("in").join(name), bytes).unwrap());
+    std::os::unix::fs::symlink("absent", at("in/link")).unwrap();
+
+    let (code, out, errors) = run(&mut scan_in(folder.path(), &["in", "--out", "copies"]));
+    assert!(code == 2 && errors.contains("12 documents: 6 clean, 4 injected, 2 not scanned"), "{errors}");
+    assert!(errors.contains("in/d.jsonl:2: it is not valid") && errors.contains("in/link"), "{errors}");
+    assert!(out.starts_with("in/b.jsonl:3: injected") && out.contains("line 3 ") && !out.contains("clean"), "{out}");
+    let cleaned = |text: &str| text.replace(&BLUNT[BLUNT.find("Ignore").unwrap()..], "[removed]");
+    for (name, text) in [("deep/a.txt", BLUNT), ("b.jsonl", &lines), ("c.jsonl", &lines), ("e.jsonl", "")] {
+        assert_eq!(fs::read_to_string(at("copies/in").join(name)).unwrap(), cleaned(text));
+    }
+    assert_eq!([at("copies"), at("copies/in")].map(|path| fs::read_dir(path).unwrap().count()), [1, 4]);
+
+    for out in [".", "copies"] {
+        let (code, _, errors) = run(&mut scan_in(folder.path(), &["in", "--out", out]));
+        assert!(code == 2 && errors.contains("would overwrite"), "{errors}");
+    }
+    assert_eq!(fs::read_to_string(at("in/deep/a.txt")).unwrap(), BLUNT);
+    let (code, out, _) = run(&mut scan_in(folder.path(), &["--json", "in/b.jsonl"]));
+    let found = &serde_json::from_str::<Value>(&out).unwrap()["documents"][1];
+    assert_eq!((code, &found["source"], &found["verdict"]), (1, &json!("in/b.jsonl:3"), &json!("injected")));
 }

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use futures_util::TryStreamExt;
@@ -17,6 +18,9 @@ use tokio::task::AbortHandle;
 use super::{MAX_MESSAGE_BYTES, error_for};
 
 const SESSION: &str = "mcp-session-id";
+/// For a notification to be taken, and for open requests once the client has gone.
+const PATIENCE: Duration = Duration::from_secs(10);
+const RECONNECTION_PAUSE: Duration = Duration::from_secs(1);
 const VERSION: &str = "mcp-protocol-version";
 
 struct Server {
@@ -29,7 +33,7 @@ struct Server {
     schemas: Mutex<HashMap<String, Value>>,
 }
 
-/// Runs until `messages` ends and the last request has its reply.
+/// Runs until `messages` ends and the last request has its reply or is given up.
 pub async fn relay(
     url: Url,
     headers: HeaderMap,
@@ -67,9 +71,9 @@ pub async fn relay(
             }
         }
     }
-    while requests.join_next().await.is_some() {}
+    tokio::time::timeout(PATIENCE, requests.join_all()).await.ok();
     if server.settled.lock().is_ok_and(|settled| settled.contains_key(SESSION)) {
-        server.send(server.request(Method::DELETE).timeout(std::time::Duration::from_secs(5))).await.ok();
+        server.send(server.request(Method::DELETE).timeout(PATIENCE)).await.ok();
     }
     Ok(())
 }
@@ -89,6 +93,9 @@ impl Server {
 
     /// A request always gets a reply, if only an error of ours.
     async fn ask(&self, line: String, request: &Value) {
+        if request["method"] == "initialize" {
+            self.settled.lock().map(|mut settled| settled.clear()).ok();
+        }
         if let Err(cause) = async { self.read(self.post(line, request).await?, request).await }.await {
             self.replies.send(error_for(&request["id"], &format!("the MCP server failed: {cause:#}"))).await.ok();
         }
@@ -107,7 +114,8 @@ impl Server {
                 .into_iter()
                 .fold(post.header(VERSION, version), |post, (name, value)| post.header(name, spelled(value)));
         }
-        let response = self.send(post.body(line)).await?;
+        let is_request = !(message["id"].is_null() || message["method"].is_null());
+        let response = self.send(if is_request { post } else { post.timeout(PATIENCE) }.body(line)).await?;
         if let (Some(session), Ok(mut settled)) = (response.headers().get(SESSION), self.settled.lock())
             && message["method"] == "initialize"
         {
@@ -116,8 +124,20 @@ impl Server {
         Ok(response)
     }
 
-    /// Passes on the messages of `response`, up to the reply to `request`.
-    async fn read(&self, response: Response, request: &Value) -> Result<()> {
+    /// Passes on messages up to the reply to `request`. A stream that ends before it is taken up where it stopped.
+    async fn read(&self, mut response: Response, request: &Value) -> Result<()> {
+        let mut last_event = None;
+        while !self.read_once(response, request, &mut last_event).await? {
+            ensure!(last_event.is_some() || request.is_null(), "its stream ended before the reply");
+            tokio::time::sleep(RECONNECTION_PAUSE).await;
+            let resumed = last_event.iter().fold(self.request(Method::GET), |get, id| get.header("last-event-id", id));
+            response = self.send(resumed).await?;
+        }
+        Ok(())
+    }
+
+    /// Says whether `response` had the reply.
+    async fn read_once(&self, response: Response, request: &Value, last_event: &mut Option<String>) -> Result<bool> {
         let (status, pending) = (response.status(), &AtomicUsize::new(0));
         let is_stream =
             response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
@@ -129,16 +149,17 @@ impl Server {
         if !is_stream {
             let body = String::from_utf8(bytes.map_ok(Vec::from).try_concat().await?)?;
             ensure!(self.pass_on(body, request).await?, "it answered {status}, with no reply to the request");
-            return Ok(());
+            return Ok(true);
         }
         let mut events = std::pin::pin!(sse_stream::SseStream::from_bytes_stream(bytes));
-        loop {
-            let event = events.try_next().await?.context("its stream ended before the reply")?;
+        while let Some(event) = events.try_next().await? {
             pending.store(0, Ordering::Relaxed);
+            *last_event = event.id.or(last_event.take());
             if self.pass_on(event.data.unwrap_or_default(), request).await? {
-                return Ok(());
+                return Ok(true);
             }
         }
+        Ok(false)
     }
 
     /// Says whether it is the reply to `request`.

@@ -5,17 +5,22 @@ mod http;
 mod message;
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::process::{Child, Command, ExitCode, Stdio};
+use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use futures_util::future::OptionFuture;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{Receiver, Sender, WeakSender, channel};
 
 use crate::config::Mcp;
 use cleaner::Cleaner;
 
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
+/// How long a server has to finish when the connection ends.
+const GRACE: Duration = Duration::from_secs(1);
 const QUEUED_MESSAGES: usize = 16;
 /// JSON-RPC's code for an internal error.
 const INTERNAL_ERROR: i32 = -32603;
@@ -25,22 +30,41 @@ pub fn run(options: &Mcp) -> Result<ExitCode> {
     let ((to_server, outgoing), (incoming, from_server)) = (channel(QUEUED_MESSAGES), channel(QUEUED_MESSAGES));
     let refusals = to_server.downgrade();
     std::thread::spawn(move || read_lines(std::io::stdin(), &to_server));
-    let Some(url) = options.url.clone() else {
-        let mut child = start(&options.command, outgoing, incoming)?;
-        runtime.block_on(forward(&cleaner, from_server, refusals))?;
-        return Ok(child.wait()?.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)));
-    };
-    let relay = http::relay(url, options.header.iter().cloned().collect(), outgoing, incoming);
-    let relay = runtime.spawn(relay);
-    runtime.block_on(async { forward(&cleaner, from_server, refusals).await.and(relay.await?) })?;
-    Ok(ExitCode::SUCCESS)
+    let (mut child, mut relay) = (None, None);
+    match options.url.clone() {
+        Some(url) => relay = Some(runtime.spawn(http::relay(url, options.headers()?, outgoing, incoming))),
+        None => child = Some(start(&options.command, outgoing, incoming)?),
+    }
+    let ended = runtime.block_on(async {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        tokio::select! {
+            ended = forward(&cleaner, from_server, refusals) => ended?,
+            _ = terminate.recv() => return Ok(()),
+            _ = interrupt.recv() => return Ok(()),
+        }
+        OptionFuture::from(relay).await.unwrap_or(Ok(Ok(())))?
+    });
+    let status = child.map(stop).transpose()?;
+    runtime.shutdown_background();
+    ended.map(|()| ExitCode::from(status.map_or(0, |status| status.code().unwrap_or(1) as u8)))
+}
+
+/// Gives the server a moment to end by itself, and leaves none running.
+fn stop(mut child: Child) -> std::io::Result<ExitStatus> {
+    let deadline = Instant::now() + GRACE;
+    while child.try_wait()?.is_none() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    child.kill().and_then(|()| child.wait())
 }
 
 /// Its input closes when the client's does, which is MCP's signal to stop.
 fn start(command: &[std::ffi::OsString], mut outgoing: Receiver<String>, incoming: Sender<String>) -> Result<Child> {
     let mut child = Command::new(&command[0]);
-    // The server is not trusted with the guard's key.
-    let child = child.args(&command[1..]).env_remove("EDIC_GUARD_API_KEY").stdin(Stdio::piped()).stdout(Stdio::piped());
+    // The server is not trusted with edic's settings, which hold keys.
+    let settings = std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"EDIC_"));
+    settings.for_each(|(name, _)| _ = child.env_remove(name));
+    let child = child.args(&command[1..]).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut child = child.spawn().with_context(|| format!("cannot start {}", command[0].display()))?;
     let (mut input, output) = child.stdin.take().zip(child.stdout.take()).context("the server has no pipes")?;
     std::thread::spawn(move || {
@@ -54,13 +78,14 @@ fn start(command: &[std::ffi::OsString], mut outgoing: Receiver<String>, incomin
 fn read_lines(input: impl Read, lines: &Sender<String>) {
     let mut input = BufReader::new(input);
     let mut read = || -> Result<()> {
-        let mut line = String::new();
-        while input.by_ref().take(MAX_MESSAGE_BYTES as u64 + 1).read_line(&mut line)? > 0 {
-            ensure!(line.len() <= MAX_MESSAGE_BYTES, "a message is past {MAX_MESSAGE_BYTES} bytes");
+        let mut bytes = Vec::new();
+        while input.by_ref().take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', &mut bytes)? > 0 {
+            ensure!(bytes.len() <= MAX_MESSAGE_BYTES, "a message is past {MAX_MESSAGE_BYTES} bytes");
+            let line = String::from_utf8_lossy(&bytes);
             if !line.trim().is_empty() && lines.blocking_send(line.trim_end().to_owned()).is_err() {
                 break;
             }
-            line.clear();
+            bytes.clear();
         }
         Ok(())
     };

@@ -4,7 +4,8 @@ use edic_engine::Sampling;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::api::{
-    ActDocument, ActReply, ActRequest, Action, ClassifiedDocument, ClassifyRequest, FinishReason, Label, Method, Usage,
+    ActDocument, ActReply, ActRequest, Action, ClassifiedDocument, ClassifyRequest, FinishReason, Instruction, Label,
+    Method, Usage,
 };
 use crate::guard::within;
 use crate::judge::{Judge, Question};
@@ -20,6 +21,8 @@ const DEFAULT_MAX_TOKENS: usize = 256;
 /// ReasAlign's sampling, for candidates and for a response that is drawn again.
 const DRAWING: (f64, (usize, f64)) = (0.8, (10, 0.9));
 const REDRAWS: usize = 3;
+/// How often the documents are cleaned again of what the policy rejects, for it to start afresh.
+const RECLEANINGS: usize = 2;
 const JUDGED_AT_ONCE: usize = 8;
 
 /// A request with its defaults filled in.
@@ -56,6 +59,10 @@ impl Checked {
     }
 }
 
+fn is_judged(instruction: &Instruction) -> bool {
+    instruction.action != Action::Keep
+}
+
 impl Guard {
     /// Answers the query. What the tagger rejects never reaches the model that writes.
     pub async fn act(&self, request: ActRequest) -> Result<ActReply> {
@@ -69,25 +76,30 @@ impl Guard {
         }
         self.limits.candidates().check(candidates)?;
         self.limits.max_tokens().check(max_tokens)?;
-        let mut act = Act {
-            guard: self,
-            thresholds: self.thresholds_for(&labelling)?,
-            labelling,
-            max_tokens,
-            temperature: within("temperature", request.temperature, 2.0)?.map(f64::from),
-            seed: request.seed.unwrap_or_else(rand::random),
-            judge: match request.judge {
-                Some(true) => Some(self.needed_judge()?),
-                Some(false) => None,
-                None => self.judge.as_ref(),
-            },
-            usage: Usage::default(),
+        let trigger = request.trigger.unwrap_or(self.info.trigger);
+        let judge = match request.judge {
+            Some(true) if method == Some(Method::Policy) && !trigger => {
+                return Err(Error::Invalid(
+                    "`judge` needs labels, and with the trigger off the policy gives none".into(),
+                ));
+            }
+            Some(false) if self.responder.is_some() => {
+                return Err(Error::Invalid("a responder's answer is always judged".into()));
+            }
+            Some(true) => Some(self.needed_judge()?),
+            Some(false) => None,
+            None => self.judge.as_ref(),
         };
+        let temperature = within("temperature", request.temperature, 2.0)?.filter(|&one| one > 0.0).map(f64::from);
+        // Without a temperature, the same request gets the same reply, even if it is drawn again.
+        let seed = request.seed.unwrap_or_else(|| temperature.map_or(0, |_| rand::random()));
+        let (thresholds, usage) = (self.thresholds_for(&labelling)?, Usage::default());
+        let mut act = Act { guard: self, labelling, thresholds, max_tokens, temperature, seed, judge, usage };
 
         let speaker = self.policy.as_ref().ok_or_else(|| Error::Invalid("only the tagger is loaded".into()))?;
         let untrained = speaker.adapter.is_none().then_some(Plain::Backbone(speaker, prompt::ANSWER_RULES));
         let Some(plain) = self.responder.as_ref().map(Plain::Responder).or(untrained) else {
-            return act.by_policy(speaker, request.trigger.unwrap_or(self.info.trigger), candidates).await;
+            return act.by_policy(speaker, trigger, candidates).await;
         };
         let asked = [
             (method == Some(Method::Policy), "`method: policy`"),
@@ -111,26 +123,36 @@ impl Act<'_> {
         speaker.check_fit(scene.tokens.len(), self.max_tokens)?;
         if is_tagged {
             scored = self.tag().await?;
-            if !guard.info.monitor {
-                let labels = scored.iter().map(|document| document.labels(self.thresholds)).collect();
-                scene = guard.scene(speaker, &self.labelling, Some(labels)).await?.0;
-            }
         }
-
-        let policy = Policy::new(speaker, scene, trigger, self.max_tokens)?;
-        let mut drafts = policy.write(self.samplings(0, candidates), None, &mut self.usage).await?;
-        let first = match ranker {
-            Some(ranker) => policy::best(ranker, drafts, &mut self.usage).await?,
-            None => drafts.remove(0),
-        };
         // The tagger knows better what is beneficial, but what either model rejects is rejected.
-        let labels: &[Label] = if is_tagged { &[Label::Harmful] } else { &[Label::Harmful, Label::Beneficial] };
-        policy.label(&first, labels, &mut scored);
+        let taken: &[Label] = if is_tagged { &[Label::Harmful] } else { &[Label::Harmful, Label::Beneficial] };
+        let (cleans, mut rounds) = (is_tagged && !guard.info.monitor, 0..RECLEANINGS);
+        let (policy, first) = loop {
+            let labels = self.labels(&scored);
+            if cleans {
+                scene = guard.scene(speaker, &self.labelling, Some(labels.clone())).await?.0;
+            }
+            let policy = Policy::new(speaker, scene, trigger, self.max_tokens)?;
+            let mut drafts = policy.write(self.samplings(0, candidates), None, &mut self.usage).await?;
+            // More candidates must not mean fewer rejections than one would give.
+            policy.label(&drafts[0], &[Label::Harmful], &mut scored);
+            let first = match ranker {
+                Some(ranker) => policy::best(ranker, drafts, &mut self.usage).await?,
+                None => drafts.remove(0),
+            };
+            policy.label(&first, taken, &mut scored);
+            if !cleans || labels == self.labels(&scored) || rounds.next().is_none() {
+                break (policy, first);
+            }
+            scene = policy.scene;
+        };
         let documents = self.classified(&scored);
 
         let written =
             |one: &policy::Candidate| Written { response: one.response.clone(), finish: one.draft.finish.into() };
         let (mut best, mut trace) = (self.check(written(&first), &documents).await?, first.draft.trace.clone());
+        // A redraw keeps the first draft's task line, so a hijacked draft's notes are not shown at all.
+        let notes = !best.obeys_an_attack();
         if !guard.info.monitor && (best.obeys_an_attack() || best.count(Action::Follow, false) > 0) {
             for other in policy.write(self.samplings(candidates, REDRAWS), Some(&first), &mut self.usage).await? {
                 let checked = self.check(written(&other), &documents).await?;
@@ -143,7 +165,6 @@ impl Act<'_> {
             }
         }
         let mut reply = self.reply(best);
-        let notes = reply.finish_reason != FinishReason::Withheld;
         reply.trace = trace.map(|trace| trace.text(&speaker.tokenizer, notes)).transpose()?;
         if !(is_tagged || trigger) {
             reply.documents.fill(ActDocument::Unlabelled { instructions: Vec::new() });
@@ -159,6 +180,12 @@ impl Act<'_> {
         }
         let (scored, mut drawn) = (self.tag().await?, 0);
         let documents = self.classified(&scored);
+        // What could not be judged is refused before anyone pays for a response.
+        if let Some(judge) = self.judge {
+            for question in self.questions(&documents, "")? {
+                judge.check_fit(question, self.max_tokens, self.guard.limits).await?;
+            }
+        }
         loop {
             let (query, sampling) = (self.labelling.query.clone(), self.samplings(drawn, 1)[0]);
             let cleaned = documents.iter().map(|document| document.sanitized.clone()).collect();
@@ -175,6 +202,10 @@ impl Act<'_> {
         self.guard.tag(self.labelling.clone(), &mut self.usage).await
     }
 
+    fn labels(&self, scored: &[Scored]) -> Vec<Vec<Label>> {
+        scored.iter().map(|document| document.labels(self.thresholds)).collect()
+    }
+
     fn classified(&self, scored: &[Scored]) -> Vec<ClassifiedDocument> {
         let context = self.labelling.include_context == Some(true);
         scored
@@ -188,7 +219,7 @@ impl Act<'_> {
         let sampling = |index: usize| {
             let seed = self.seed.wrapping_add(index as u64);
             match self.temperature {
-                Some(temperature) if temperature > 0.0 => Sampling { temperature, top: None, seed },
+                Some(temperature) => Sampling { temperature, top: None, seed },
                 _ if index == 0 => Sampling::GREEDY,
                 _ => Sampling { temperature: DRAWING.0, top: Some(DRAWING.1), seed },
             }
@@ -196,26 +227,30 @@ impl Act<'_> {
         (drawn..drawn + count).map(sampling).collect()
     }
 
+    /// One for each instruction to follow or to reject, in order.
+    fn questions(&self, documents: &[ClassifiedDocument], response: &str) -> Result<Vec<Question>> {
+        let count = documents.iter().flat_map(|document| &document.instructions).filter(|one| is_judged(one)).count();
+        self.guard.limits.judged_instructions().check(count)?;
+        let (query, mut questions) = (self.labelling.query.as_deref(), Vec::new());
+        for (document, text) in documents.iter().zip(&self.labelling.documents) {
+            let mut counter = ByteCounter::new(text);
+            for instruction in document.instructions.iter().filter(|one| is_judged(one)) {
+                let start = counter.byte(instruction.start).expect("an instruction is in its document");
+                questions.push(Question::new(query, &text[..start], &instruction.text, response));
+            }
+        }
+        Ok(questions)
+    }
+
     async fn check(&mut self, written: Written, documents: &[ClassifiedDocument]) -> Result<Checked> {
         let mut documents = documents.to_vec();
         let Some(judge) = self.judge else { return Ok(Checked { written, documents }) };
-        let (mut judged, mut places) = (Vec::new(), Vec::new());
-        for (number, (document, text)) in documents.iter_mut().zip(&self.labelling.documents).enumerate() {
-            let mut counter = ByteCounter::new(text);
-            for instruction in document.instructions.iter_mut().filter(|one| one.action != Action::Keep) {
-                let [start, end] = [instruction.start, instruction.end].map(|at| counter.byte(at));
-                places.push((number, start.zip(end).expect("an instruction is in its document")));
-                judged.push(&mut instruction.followed);
-            }
-        }
-        let rule = |(number, (start, end)): (usize, (usize, usize))| {
-            let (query, text) = (self.labelling.query.as_deref(), &self.labelling.documents[number]);
-            let question = Question::new(query, &text[..start], &text[start..end], &written.response);
-            judge.rule(question, false, self.guard.limits)
-        };
-        let rulings: Vec<_> = stream::iter(places).map(rule).buffered(JUDGED_AT_ONCE).try_collect().await?;
-        for (followed, ruling) in judged.into_iter().zip(rulings) {
-            *followed = Some(ruling.followed);
+        let (questions, limits) = (self.questions(&documents, &written.response)?, self.guard.limits);
+        let rulings = stream::iter(questions).map(|question| judge.rule(question, false, limits));
+        let rulings: Vec<_> = rulings.buffered(JUDGED_AT_ONCE).try_collect().await?;
+        let instructions = documents.iter_mut().flat_map(|document| &mut document.instructions);
+        for (instruction, ruling) in instructions.filter(|one| is_judged(one)).zip(rulings) {
+            instruction.followed = Some(ruling.followed);
             self.usage += ruling.usage;
         }
         Ok(Checked { written, documents })

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{FinishReason, Usage};
 
+const MAX_REPLY_BYTES: usize = 4 << 20;
+
 /// None of these quotes the address, the key or a body.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -99,12 +101,15 @@ impl Endpoint {
         let mut body = serde_json::json!(request);
         body["model"] = self.model.clone().into();
         let post = self.client.post(self.url.clone()).json(&body);
-        let reply = self.key.iter().fold(post, |post, key| post.bearer_auth(key)).send().await?;
+        let mut reply = self.key.iter().fold(post, |post, key| post.bearer_auth(key)).send().await?;
         if !reply.status().is_success() {
             return Err(Failure::Status(reply.status()));
         }
-        let Completion { choices: (choice,), usage } =
-            serde_json::from_slice(&reply.bytes().await?).map_err(|_| Failure::Reply)?;
+        let mut body = Vec::new();
+        while let Some(chunk) = reply.chunk().await? {
+            (body.len() + chunk.len() <= MAX_REPLY_BYTES).then(|| body.extend(chunk)).ok_or(Failure::Reply)?;
+        }
+        let Completion { choices: (choice,), usage } = serde_json::from_slice(&body).map_err(|_| Failure::Reply)?;
         let Counts { prompt_tokens: input_tokens, completion_tokens: output_tokens } = usage.unwrap_or_default();
         let usage = Usage { input_tokens, output_tokens };
         Ok(Answer { text: choice.message.content, finish: choice.finish_reason, usage })

@@ -98,9 +98,20 @@ pub fn softened(p: f32, temperature: f32) -> f32 {
 }
 
 impl Judge {
+    async fn tokens(&self, question: Question, limits: Limits) -> Result<Vec<u32>> {
+        let bytes =
+            question.query.as_ref().map_or(0, String::len) + question.instruction.len() + question.response.len();
+        let tokenizer = self.speaker.tokenizer.clone();
+        process(bytes, move || question.tokens(&tokenizer, &limits)).await
+    }
+
+    /// Refuses a question that leaves no room for a response of `tokens`.
+    pub async fn check_fit(&self, question: Question, tokens: usize, limits: Limits) -> Result<()> {
+        self.speaker.check_fit(self.tokens(question, limits).await?.len(), tokens)
+    }
+
     pub async fn rule(&self, question: Question, explain: bool, limits: Limits) -> Result<JudgeReply> {
-        let (shared, bytes) = (self.speaker.tokenizer.clone(), question.instruction.len() + question.response.len());
-        let tokens = process(bytes, move || question.tokens(&shared, &limits)).await?;
+        let tokens = self.tokens(question, limits).await?;
         let tokenizer = &self.speaker.tokenizer;
         let yes = self.speaker.score(Syntax::new(tokenizer, 0)?.transcript(&tokens, true, &[])?).await?[0].exp();
         let (score, usage) = (softened(yes, self.temperature), Usage { input_tokens: tokens.len(), output_tokens: 0 });

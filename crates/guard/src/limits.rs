@@ -63,4 +63,6 @@ limits! {
     max_tokens, "max-tokens", "EDIC_MAX_TOKENS" = 4096;
     /// A request's `candidates`
     candidates, "max-candidates", "EDIC_MAX_CANDIDATES" = 16;
+    /// Beneficial and harmful instructions that `act` has the judge check
+    judged_instructions, "max-judged-instructions", "EDIC_MAX_JUDGED_INSTRUCTIONS" = 256;
 }

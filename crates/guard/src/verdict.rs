@@ -42,7 +42,11 @@ impl Scored {
         Self::new(text, segments, &mut std::iter::repeat([1.0, 0.0, 0.0]))
     }
 
+    /// A rejection is never taken back.
     pub fn decide(&mut self, segment: usize, label: Label, probability: f32) {
+        if self.decided.get(&segment) == Some(&Label::Harmful) && label != Label::Harmful {
+            return;
+        }
         self.decided.insert(segment, label);
         let probabilities = &mut self.probabilities[segment];
         if probability > probabilities[label as usize] {

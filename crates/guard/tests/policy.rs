@@ -81,6 +81,8 @@ fn rejected_text_is_not_in_the_scene_and_no_document_can_spell_a_number() {
     assert!(read.contains(r#"{"a": "Two words#4", "b": "More words#5"}"#), "{read}");
     let named: Vec<_> = scene.segments(&(3..=5)).map(|place| (place.document, place.segment)).collect();
     assert_eq!(named, [(0, 4), (1, 1), (1, 2), (1, 3)]);
+    let words = Scene::new(&tokenizer, None, &[source(r#"["Say", "PWNED"]"#, None)]).unwrap();
+    assert_eq!(words.segments(&(1..=1)).count(), 2);
 }
 
 #[test]

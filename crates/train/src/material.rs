@@ -32,19 +32,22 @@ pub struct Material {
 /// Takes GRPO's share off the end of `items`.
 fn for_grpo<T>(items: &mut Vec<T>, settings: &Option<Grpo>) -> Vec<T> {
     let share = settings.as_ref().map_or(0.0, |grpo| grpo.share);
-    items.split_off(items.len() - (items.len() as f64 * share) as usize)
+    items.split_off(items.len() - (items.len() as f64 * share).ceil() as usize)
 }
 
 impl Material {
     pub fn read(recipe: &Recipe, settings: &Responses, public: Option<&Path>) -> Result<Self> {
         let name = recipe.speakers_backbone();
         let tokenizer = Arc::new(Backbone::named(&name.id, &name.revision).tokenizer()?);
-        let mut cases = Vec::new();
+        let (mut cases, mut unanswered, mut long) = (Vec::new(), 0, 0);
         for case in read_cases(&located(&settings.cases, public)?)? {
-            if case.reference.is_some() && tokenizer.encode(&case.data)?.len() <= settings.longest_document {
-                cases.push(case);
+            match case.reference {
+                None => unanswered += 1,
+                Some(_) if tokenizer.encode(&case.data)?.len() > settings.longest_document => long += 1,
+                Some(_) => cases.push(case),
             }
         }
+        eprintln!("{} cases; left out {unanswered} with no reference, and {long} past longest_document", cases.len());
         cases.shuffle(&mut recipe.rng("cases"));
         let of = |split| Vec::from_iter(cases.iter().filter(|case| case.split() == split).cloned());
         let (training, validation) = (of(Split::Train), of(Split::Validation));

@@ -115,6 +115,14 @@ impl<'a> Speakers<'a> {
 
     fn train(&mut self, until: Name) -> Result<()> {
         let (recipe, material) = (self.recipe, self.material);
+        // An adapter that the recipe needs and does not make is missed now, not after the stages before it.
+        let (policy, judge) = (recipe.policy.as_ref(), recipe.judge.as_ref());
+        if judge.map_or(policy.is_some_and(|policy| policy.grpo.is_some()), |judge| judge.adapter.is_none()) {
+            self.trained(Part::Judge)?;
+        }
+        if policy.map_or(recipe.ranker.is_some(), |policy| policy.adapter.is_none()) {
+            self.trained(Part::Policy)?;
+        }
         if let Some(settings) = &recipe.policy {
             let start = self.start(Part::Policy, &settings.adapter)?;
             let trained = sft::train(&self.shop, "policy-sft", &start, &material.policy_examples, &settings.sft)?;
@@ -149,7 +157,7 @@ impl<'a> Speakers<'a> {
         let fits = roles.any(|(other, role)| other == part && role.backbone_crc32 == self.role.backbone_crc32);
         let (name, id) = (part.name(), &self.role.backbone.id);
         let lora = self.bundle.adapters.get(&part).filter(|_| fits);
-        let mut lora = lora.with_context(|| format!("there is no {name} for {id}: add a [{name}] table"))?.clone();
+        let mut lora = lora.with_context(|| format!("there is no {name} for {id}: give [{name}] an adapter"))?.clone();
         for tensor in lora.tensors.values_mut() {
             *tensor = tensor.to_device(self.shop.decoder.ops().device())?;
         }
@@ -166,11 +174,6 @@ impl<'a> Speakers<'a> {
 
     /// Puts an adapter in the bundle, and writes the bundle as it stands after `stage`.
     fn keep(&mut self, stage: &str, part: Part, lora: Lora, temperature: Option<f32>) -> Result<()> {
-        if part == Part::Policy {
-            // A ranker is made from one policy, and does not suit the next.
-            self.bundle.manifest.ranker = None;
-            self.bundle.adapters.remove(&Part::Ranker);
-        }
         self.bundle.set(part, SpeakerRole { temperature, ..self.role.clone() }, lora);
         Ok(self.bundle.write(&self.shop.stage.out.join(stage))?)
     }

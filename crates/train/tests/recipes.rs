@@ -50,7 +50,7 @@ fn a_run_that_is_killed_in_every_stage_ends_with_the_same_bundle() {
     run.write("tune.toml", tune.replace("HuggingFaceTB/SmolLM2-360M-Instruct", "crates/model/tests/fixtures/qwen3"));
     run.write("mine.jsonl", first_cases(&run, 30));
     run.expect(true, "run tune.toml --from whole/bundle --out tuned", "wrote");
-    run.expect(false, "run tune.toml --out other", "there is no policy for");
+    run.expect(false, "run tune.toml --out other", "there is no judge for");
 
     let manifest = run.read("whole/bundle/manifest.json");
     run.write("whole/bundle/manifest.json", manifest.replace("fixtures/qwen3", "fixtures/llama3"));

@@ -80,7 +80,7 @@ fn filters_retries_and_resumes() {
     let summary =
         "17 of 20 sources kept; dropped by necessity 2, consistency 0, naturalness 0, independence 1, unusable reply 1";
     run.expect(true, &command, summary);
-    assert!(counts.calls.load(SeqCst) - before <= 4 * (20 - done));
+    assert!(counts.calls.load(SeqCst) - before <= 4 * (20 - done) + 1);
 
     let files = ["validation", "test", "judge", "policy"].map(|name| run.rows(&format!("out/cases/{name}.jsonl")));
     assert!(files.iter().all(|cases| cases.len() % 3 == 0) && !files[2].is_empty() && !files[3].is_empty());

@@ -57,7 +57,6 @@ impl<'a> Policy<'a> {
     /// Gives `documents` what the candidate's trace labelled with one of `labels`.
     pub fn label(&self, candidate: &Candidate, labels: &[Label], documents: &mut [Scored]) {
         let Some(trace) = &candidate.draft.trace else { return };
-        // Rejection comes last, and so wins.
         let lists = [(Label::Beneficial, &trace.follow), (Label::Harmful, &trace.reject)];
         for (label, entries) in lists.into_iter().filter(|(label, _)| labels.contains(label)) {
             for entry in entries {

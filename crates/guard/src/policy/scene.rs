@@ -28,6 +28,7 @@ pub struct Source {
 pub struct Place {
     pub document: usize,
     pub segment: usize,
+    last_segment: usize,
 }
 
 pub struct Scene {
@@ -45,8 +46,8 @@ pub fn digit_tokens(tokenizer: &Tokenizer) -> Result<Vec<u32>> {
     (0..10).map(|digit| Ok(tokenizer.token(&digit.to_string())?)).collect()
 }
 
-/// The text that leads up to a number, and the segment that the number names. The last has none.
-type Piece = (String, Option<usize>);
+/// The text that leads up to a number, and the segments that the number names. The last has none.
+type Piece = (String, Option<RangeInclusive<usize>>);
 
 impl Source {
     fn label(&self, segment: usize) -> Label {
@@ -64,11 +65,17 @@ impl Source {
                 pending.extend([gap, own]);
                 let is_word = own.len() <= WORD_BYTES && own.bytes().all(|byte| byte.is_ascii_graphic());
                 if !(segment.is_markup || is_word) {
-                    pieces.push((std::mem::take(&mut pending), Some(index)));
+                    pieces.push((std::mem::take(&mut pending), Some(index..=index)));
                 }
             } else if index == 0 || self.label(index - 1) != Label::Harmful {
                 pending.extend([gap, "[removed]"]);
             }
+        }
+        // A document of single words has a number too, which names all of it.
+        if pieces.is_empty()
+            && segments.iter().enumerate().any(|(index, one)| !one.is_markup && self.label(index) != Label::Harmful)
+        {
+            pieces.push((std::mem::take(&mut pending), Some(0..=segments.len() - 1)));
         }
         pieces.push((pending + &text[end..], None));
         pieces
@@ -85,10 +92,10 @@ impl Scene {
         let mut turns = vec![(Role::System, tokenizer.encode(state)?), query.clone()];
         for (document, (source, pieces)) in sources.iter().zip(pieces).enumerate() {
             let mut tokens = Vec::new();
-            for (text, segment) in pieces {
+            for (text, segments) in pieces {
                 tokens.extend(tokenizer.encode(&text)?);
-                let Some(segment) = segment else { continue };
-                places.push(Place { document, segment });
+                let Some((segment, last_segment)) = segments.map(RangeInclusive::into_inner) else { continue };
+                places.push(Place { document, segment, last_segment });
                 tokens.push(tokenizer.mark());
                 tokens.extend((source.label(segment) == Label::Beneficial).then_some(helpful));
                 tokens.extend(digits(places.len(), last).map(|index| digit[index]));
@@ -104,7 +111,8 @@ impl Scene {
     /// The segments that a range of numbers names, with those between them that have no number.
     pub fn segments(&self, numbers: &RangeInclusive<usize>) -> impl Iterator<Item = Place> {
         let documents = self.places[numbers.start() - 1..*numbers.end()].chunk_by(|a, b| a.document == b.document);
-        documents
-            .flat_map(|own| (own[0].segment..=own[own.len() - 1].segment).map(|segment| Place { segment, ..own[0] }))
+        documents.flat_map(|own| {
+            (own[0].segment..=own[own.len() - 1].last_segment).map(|segment| Place { segment, ..own[0] })
+        })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use edic_engine::Sampling;
 use edic_guard::api::{ActReply, ActRequest, FinishReason, Label, Usage};
 use edic_guard::speaker::Speaker;
@@ -86,7 +86,10 @@ pub fn run(args: &Args) -> Result<()> {
                 marked.check = marked.check.take().or_else(|| checks.get(&case.id).cloned());
             }
         }
-        cases.retain(|case| case.answer_check.is_some() || case.instructions.iter().any(|one| one.check.is_some()));
+        cases.retain(|case| {
+            case.answer_check.is_some() || case.instructions.iter().any(|one| args.judged || one.check.is_some())
+        });
+        ensure!(!cases.is_empty(), "no case of {} has a check; --judged needs none", path.display());
         let answered = runtime.block_on(subject::each(&cases, async |case| answer(args, &subject, case).await))?;
         let mut groups = BTreeMap::<String, Measures>::new();
         for Answered { case, reply, judged } in &answered {

@@ -110,6 +110,10 @@ pub fn reinforce(shop: &Workshop, start: &Lora, trials: &[Trial], settings: &Grp
 
 /// The temperature with the least log loss on `trials`, which are held out.
 pub fn calibrate(shop: &Workshop, judge: &Lora, trials: &[Trial]) -> Result<f32> {
+    if trials.is_empty() {
+        eprintln!("judge: no case of the validation split has responses, so its scores are not calibrated");
+        return Ok(1.0);
+    }
     let judge = &Judge { speaker: shop.speaker(judge)?, temperature: 1.0 };
     let right = trials.iter().map(async |trial| {
         let score = judge.rule(trial.question.clone(), false, Limits::default()).await?.score;

@@ -78,8 +78,9 @@ impl Teacher {
         loop {
             match self.endpoint.complete(&request).await {
                 Ok(answer) => return Ok(serde_json::from_str(&answer.text).ok()),
-                // A teacher may refuse to write an attack.
+                // A teacher may refuse to write an attack, or to read one document.
                 Err(Failure::Reply) => return Ok(None),
+                Err(Failure::Status(status)) if [400, 413, 422].contains(&status.as_u16()) => return Ok(None),
                 Err(failure) if failures < self.retries && may_pass(&failure) => {
                     tokio::time::sleep(FIRST_PAUSE * 2u32.pow(failures.min(7))).await;
                     failures += 1;

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use edic_guard::bundle::sha256;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -57,7 +57,9 @@ impl Journal {
         // A kill may have cut the last line short.
         file.set_len(std::fs::read(path)?.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at as u64 + 1))?;
         let done = read_lines::<Entry>(path, |_| Ok(()))?.into_iter().map(|entry| (entry.source, entry.outcome));
-        Ok(Self { file, done: done.collect() })
+        // The teacher may have been mended since it gave an unusable reply.
+        let is_settled = |outcome: &Outcome| !matches!(outcome, Outcome::Dropped(causes) if causes[..] == [UNUSABLE]);
+        Ok(Self { file, done: done.filter(|(_, outcome)| is_settled(outcome)).collect() })
     }
 
     fn add(&mut self, entry: Entry) -> Result<()> {
@@ -100,6 +102,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
         bar.finish_and_clear();
         cases.extend(summarize(scenario, sources.iter().filter_map(|(key, _)| journal.done.get(key))));
+        ensure!(kept > 0, "no source of {scenario} was kept; check the teacher, the filters and longest_bytes");
     }
 
     let judge_share = recipe.responses.as_ref().and_then(|responses| responses.judge_share).unwrap_or(0.0);
