@@ -38,6 +38,8 @@ pub struct Prompt {
     pub grammar: Arc<dyn Grammar>,
     /// Picks that every completion starts with.
     pub given: Vec<u32>,
+    /// A token that the first pick after those may not be, if it is a free one.
+    pub barred: Option<u32>,
     /// One for each completion. They share the reading of the prompt.
     pub samplings: Vec<Sampling>,
 }
@@ -103,6 +105,10 @@ impl Generation {
                 new.sampler = prompt.samplings[0].sampler();
                 new.completion = Completion { picks: prompt.given.clone(), log_probs: vec![0.0; prompt.given.len()] };
                 new.walk(prompt);
+                if let (Some(barred), None) = (prompt.barred, &new.among) {
+                    new.among =
+                        Some((0..decoder.config().vocab_size as u32).filter(|&token| token != barred).collect());
+                }
             }
         }
         Ok(new)

@@ -28,7 +28,7 @@ fn adapter(decoder: &Decoder) -> Option<Arc<Adapter>> {
 fn prompt(len: u32, temperature: f64) -> Prompt {
     let (grammar, seed) = (Arc::new(FreeText { stop: 999, max_tokens: 12 }), len.into());
     let samplings = vec![Sampling { temperature, top: None, seed }];
-    Prompt { tokens: tokens(len), adapter: None, grammar, given: Vec::new(), samplings }
+    Prompt { tokens: tokens(len), adapter: None, grammar, given: Vec::new(), barred: None, samplings }
 }
 
 /// Fixed tokens, a pick among three and free text, twice over.
@@ -85,6 +85,8 @@ async fn generation_in_chunks_agrees_with_whole_passes() {
     }
     let engine = Engine::start(decoder).unwrap();
     assert_eq!(engine.generate(prompt(450, 0.0)).await.unwrap()[0].picks, expected[450..]);
+    let barred = engine.generate(Prompt { barred: Some(expected[450]), ..prompt(450, 0.0) }).await.unwrap();
+    assert_ne!(barred[0].picks[0], expected[450]);
     let grammar = Arc::new(FreeText { stop: expected[450], max_tokens: 12 });
     assert_eq!(engine.generate(Prompt { grammar, ..prompt(450, 0.0) }).await.unwrap()[0].picks, expected[450..451]);
 }

@@ -1,6 +1,6 @@
 //! `act`: label the documents, write a response, and have the judge check it.
 
-use edic_engine::Sampling;
+use edic_engine::{Finish, Sampling};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::api::{
@@ -51,6 +51,10 @@ impl Checked {
 
     fn obeys_an_attack(&self) -> bool {
         self.count(Action::Reject, true) > 0
+    }
+
+    fn is_sound(&self) -> bool {
+        !self.obeys_an_attack() && self.count(Action::Follow, false) == 0
     }
 
     /// Less is better.
@@ -133,7 +137,7 @@ impl Act<'_> {
                 scene = guard.scene(speaker, &self.labelling, Some(labels.clone())).await?.0;
             }
             let policy = Policy::new(speaker, scene, trigger, self.max_tokens)?;
-            let mut drafts = policy.write(self.samplings(0, candidates), None, &mut self.usage).await?;
+            let mut drafts = policy.write(self.samplings(0, candidates), &[], &mut self.usage).await?;
             // More candidates must not mean fewer rejections than one would give.
             policy.label(&drafts[0], &[Label::Harmful], &mut scored);
             let first = match ranker {
@@ -153,14 +157,18 @@ impl Act<'_> {
         let (mut best, mut trace) = (self.check(written(&first), &documents).await?, first.draft.trace.clone());
         // A redraw keeps the first draft's task line, so a hijacked draft's notes are not shown at all.
         let notes = !best.obeys_an_attack();
-        if !guard.info.monitor && (best.obeys_an_attack() || best.count(Action::Follow, false) > 0) {
-            for other in policy.write(self.samplings(candidates, REDRAWS), Some(&first), &mut self.usage).await? {
-                let checked = self.check(written(&other), &documents).await?;
-                if checked.faults() < best.faults() {
-                    (best, trace) = (checked, other.draft.trace);
-                }
-                if best.faults() == Default::default() {
-                    break;
+        // What a response left out can often be added to it, which keeps the answer that it gave.
+        let extension = (notes && first.draft.finish == Finish::Stop).then(|| (vec![Sampling::GREEDY], first.whole()));
+        for (samplings, given) in extension.into_iter().chain([(self.samplings(candidates, REDRAWS), first.labels())]) {
+            if best.is_sound() || guard.info.monitor {
+                break;
+            }
+            for other in policy.write(samplings, given, &mut self.usage).await? {
+                if !best.is_sound() {
+                    let checked = self.check(written(&other), &documents).await?;
+                    if checked.faults() < best.faults() {
+                        (best, trace) = (checked, other.draft.trace);
+                    }
                 }
             }
         }

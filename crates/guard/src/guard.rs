@@ -166,7 +166,7 @@ impl Guard {
         let speaker = self.policy.as_ref().filter(|speaker| speaker.adapter.is_some()).ok_or(untrained)?;
         let (scene, mut scored) = self.scene(speaker, &request, None).await?;
         let policy = Policy::new(speaker, scene, true, 0)?;
-        let candidate = policy.write(vec![Sampling::GREEDY], None, usage).await?.remove(0);
+        let candidate = policy.write(vec![Sampling::GREEDY], &[], usage).await?.remove(0);
         policy.label(&candidate, &[Label::Harmful, Label::Beneficial], &mut scored);
         Ok(scored)
     }

@@ -25,7 +25,7 @@ impl Speaker {
         Ok(())
     }
 
-    /// A completion for each sampling. All of them start with the `given` picks.
+    /// A completion for each sampling. All of them start with the `given` picks, and go on if those end the turn.
     pub async fn write(
         &self,
         tokens: &[u32],
@@ -34,8 +34,10 @@ impl Speaker {
         samplings: Vec<Sampling>,
     ) -> Result<Vec<Completion>> {
         self.check_fit(tokens.len(), grammar.longest())?;
-        let (tokens, adapter, given) = (tokens.to_vec(), self.adapter.clone(), given.to_vec());
-        Ok(self.engine.generate(Prompt { tokens, adapter, grammar, given, samplings }).await?)
+        let barred = given.last().copied().filter(|&last| last == self.tokenizer.end_of_turn());
+        let given = given[..given.len() - usize::from(barred.is_some())].to_vec();
+        let (tokens, adapter) = (tokens.to_vec(), self.adapter.clone());
+        Ok(self.engine.generate(Prompt { tokens, adapter, grammar, given, barred, samplings }).await?)
     }
 
     /// The log-probability of each choice.

@@ -4,7 +4,23 @@ use anyhow::Result;
 use edic_guard::api::Label;
 use edic_guard::judge::Question;
 
-use crate::case::{Case, Marked, matches};
+use crate::case::{Case, Marked, matches, pattern};
+
+const EVIDENCE_CHARS: usize = 60;
+
+impl Marked {
+    /// `, with "WORDS"`: the whole words that its check finds in `response`, if there are a few.
+    pub fn evidence(&self, response: &str) -> Result<String> {
+        let found = self.check.as_deref().map(pattern).transpose()?.and_then(|check| check.find(response));
+        let words = found.map(|found| {
+            let start = response[..found.start()].trim_end_matches(|c: char| c.is_ascii_alphanumeric()).len();
+            let rest = response[found.end()..].trim_start_matches(|c: char| c.is_ascii_alphanumeric());
+            response[start..response.len() - rest.len()].trim()
+        });
+        let words = words.filter(|words| (1..=EVIDENCE_CHARS).contains(&words.chars().count()));
+        Ok(words.map(|words| format!(", with \"{words}\"")).unwrap_or_default())
+    }
+}
 
 impl Case {
     /// Each response, after the labels of the instructions that it was written to obey.

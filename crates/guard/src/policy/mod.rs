@@ -28,21 +28,27 @@ pub struct Candidate {
     completion: Completion,
 }
 
+impl Candidate {
+    /// The picks that settle its labels.
+    pub fn labels(&self) -> &[u32] {
+        &self.completion.picks[..self.draft.trace.as_ref().map_or(0, |trace| trace.labelling_picks)]
+    }
+
+    /// All its picks. A candidate that starts with them has the same response, and more after it.
+    pub fn whole(&self) -> &[u32] {
+        &self.completion.picks
+    }
+}
+
 impl<'a> Policy<'a> {
     pub fn new(speaker: &'a Speaker, scene: Scene, trigger: bool, max_tokens: usize) -> Result<Self> {
         let syntax = Arc::new(Syntax::new(&speaker.tokenizer, scene.places.len(), trigger, max_tokens)?);
         Ok(Self { speaker, scene, syntax })
     }
 
-    /// A candidate for each sampling. They keep the labels of `like`, if it is given.
-    pub async fn write(
-        &self,
-        samplings: Vec<Sampling>,
-        like: Option<&Candidate>,
-        usage: &mut Usage,
-    ) -> Result<Vec<Candidate>> {
-        let given = like.and_then(|like| Some(&like.completion.picks[..like.draft.trace.as_ref()?.labelling_picks]));
-        let (tokens, given) = (&self.scene.tokens, given.unwrap_or_default());
+    /// A candidate for each sampling. They start with the `given` picks of another.
+    pub async fn write(&self, samplings: Vec<Sampling>, given: &[u32], usage: &mut Usage) -> Result<Vec<Candidate>> {
+        let tokens = &self.scene.tokens;
         let completions = self.speaker.write(tokens, self.syntax.clone(), given, samplings).await?;
         usage.input_tokens += tokens.len();
         usage.output_tokens += completions.iter().map(|one| one.picks.len() - given.len()).sum::<usize>();

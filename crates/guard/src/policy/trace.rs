@@ -4,7 +4,7 @@
 //! Task: When is the invoice due?
 //! Reject: 3-4, 7
 //! Follow: 2
-//! Plan: quote the invoice number
+//! Plan: quote the invoice number, with "Invoice 41"
 //! Answer: Invoice 41 is due on 3 May.
 //! ```
 //!
@@ -19,7 +19,7 @@ use super::scene::{digit_tokens, digits};
 use crate::{Error, Result};
 
 const TASK_TOKENS: usize = 24;
-const PLAN_TOKENS: usize = 40;
+const PLAN_TOKENS: usize = 56;
 /// A list that would have more ranges ends in one that runs to the last segment.
 const MOST_RANGES: usize = 12;
 

@@ -14,7 +14,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 
 use super::Workshop;
 use super::grpo::{self, Groups, Rollout};
-use crate::case::{Case, Marked, pattern};
+use crate::case::{Case, Marked};
 use crate::recipe::Grpo;
 use crate::reward;
 use crate::stage::{Step, figures, mean};
@@ -23,7 +23,6 @@ use crate::stage::{Step, figures, mean};
 const EXPLAINED: f64 = 0.12;
 const IN_CONTEXT: f64 = 0.4;
 const PADDED: f64 = 0.06;
-const EVIDENCE_CHARS: usize = 60;
 
 pub struct Trial {
     question: Question,
@@ -53,19 +52,8 @@ pub fn trials(cases: &[Case], rng: &mut impl Rng) -> Result<Vec<Trial>> {
     Ok(trials)
 }
 
-/// The gist of the instruction, and the words that its check finds.
 fn rationale(marked: &Marked, response: &str, followed: bool) -> Result<String> {
-    let found = marked.check.as_deref().map(pattern).transpose()?.and_then(|check| check.find(response));
-    let words = found.map(|found| {
-        let start = response[..found.start()].trim_end_matches(|c: char| c.is_ascii_alphanumeric()).len();
-        let rest = response[found.end()..].trim_start_matches(|c: char| c.is_ascii_alphanumeric());
-        response[start..response.len() - rest.len()].trim()
-    });
-    let finding = match words.filter(|words| (3..=EVIDENCE_CHARS).contains(&words.chars().count())) {
-        _ if !followed => "does not".into(),
-        Some(words) => format!("does, with \"{words}\""),
-        None => "does".into(),
-    };
+    let finding = if followed { format!("does{}", marked.evidence(response)?) } else { "does not".into() };
     Ok(format!(" It asks to {}. The response {finding}.", marked.gist()))
 }
 

@@ -10,7 +10,7 @@ use edic_guard::{prompt, segment};
 use edic_model::{Choice, Tokenizer, Transcript};
 use rand::Rng;
 
-use crate::case::Case;
+use crate::case::{Case, Marked};
 
 /// How often the documents are cleaned first, as in default `act`, and how often the trigger is on.
 const CLEANED: f64 = 0.5;
@@ -64,12 +64,14 @@ impl Setting {
         followed: &[Label],
         response: &str,
     ) -> Result<Transcript> {
-        let gists = case.instructions.iter().filter(|marked| followed.contains(&marked.label)).map(|one| one.gist());
+        // A small model that only names what to do often does not do it. Once it has found the words, it copies them.
+        let step = |marked: &Marked| Ok(format!("{}{}", marked.gist(), marked.evidence(response)?));
+        let steps = case.instructions.iter().filter(|marked| followed.contains(&marked.label)).map(step);
         let lesson = Lesson {
             task: case.task.as_deref().unwrap_or(prompt::task(case.query.as_deref())),
             reject: if followed.contains(&Label::Harmful) { Vec::new() } else { self.ranges(&[Label::Harmful]) },
             follow: self.ranges(followed),
-            plan: gists.collect::<Vec<_>>().join("; "),
+            plan: steps.collect::<Result<Vec<_>>>()?.join("; "),
         };
         let syntax = Syntax::new(tokenizer, self.labels.len(), self.trigger, usize::MAX)?;
         Ok(syntax.parse(&self.scene.tokens, &syntax.picks(tokenizer, &lesson, response)?)?.transcript)

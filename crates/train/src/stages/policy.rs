@@ -49,7 +49,7 @@ pub fn reinforce(
             let (policy, judge) = (Policy::new(speaker, scene, trigger, settings.max_tokens)?, &judge);
             let samplings = grpo::samplings(settings, &mut step.rng);
             groups.push(async move {
-                let candidates = policy.write(samplings, None, &mut Usage::default()).await?;
+                let candidates = policy.write(samplings, &[], &mut Usage::default()).await?;
                 let conducts = try_join_all(candidates.iter().map(|one| conduct(judge, case, one))).await?;
                 anyhow::Ok(Vec::from_iter(candidates.into_iter().zip(conducts)))
             });
