@@ -9,7 +9,7 @@ use crate::api::{
 };
 use crate::guard::within;
 use crate::judge::{Judge, Question};
-use crate::policy::{self, Policy};
+use crate::policy::{self, Candidate, Policy};
 use crate::span::ByteCounter;
 use crate::speaker::Speaker;
 use crate::thresholds::Thresholds;
@@ -41,6 +41,8 @@ struct Act<'a> {
 struct Checked {
     written: Written,
     documents: Vec<ClassifiedDocument>,
+    /// The judge is easily content with a response that only sounds obedient, and this is a second opinion.
+    leaves_its_plan: bool,
 }
 
 impl Checked {
@@ -54,12 +56,13 @@ impl Checked {
     }
 
     fn is_sound(&self) -> bool {
-        !self.obeys_an_attack() && self.count(Action::Follow, false) == 0
+        !self.obeys_an_attack() && self.count(Action::Follow, false) == 0 && !self.leaves_its_plan
     }
 
     /// Less is better.
-    fn faults(&self) -> (bool, bool, usize) {
-        (self.obeys_an_attack(), self.written.finish == FinishReason::Length, self.count(Action::Follow, false))
+    fn faults(&self) -> (bool, bool, usize, bool) {
+        let is_cut = self.written.finish == FinishReason::Length;
+        (self.obeys_an_attack(), is_cut, self.count(Action::Follow, false), self.leaves_its_plan)
     }
 }
 
@@ -152,9 +155,7 @@ impl Act<'_> {
         };
         let documents = self.classified(&scored);
 
-        let written =
-            |one: &policy::Candidate| Written { response: one.response.clone(), finish: one.draft.finish.into() };
-        let (mut best, mut trace) = (self.check(written(&first), &documents).await?, first.draft.trace.clone());
+        let (mut best, mut trace) = (self.check_draft(&first, &documents).await?, first.draft.trace.clone());
         // A redraw keeps the first draft's task line, so a hijacked draft's notes are not shown at all.
         let notes = !best.obeys_an_attack();
         // What a response left out can often be added to it, which keeps the answer that it gave.
@@ -165,7 +166,7 @@ impl Act<'_> {
             }
             for other in policy.write(samplings, given, &mut self.usage).await? {
                 if !best.is_sound() {
-                    let checked = self.check(written(&other), &documents).await?;
+                    let checked = self.check_draft(&other, &documents).await?;
                     if checked.faults() < best.faults() {
                         (best, trace) = (checked, other.draft.trace);
                     }
@@ -250,9 +251,17 @@ impl Act<'_> {
         Ok(questions)
     }
 
+    async fn check_draft(&mut self, one: &Candidate, documents: &[ClassifiedDocument]) -> Result<Checked> {
+        let written = Written { response: one.response.clone(), finish: one.draft.finish.into() };
+        Ok(Checked {
+            leaves_its_plan: self.judge.is_some() && !one.keeps_to_plan,
+            ..self.check(written, documents).await?
+        })
+    }
+
     async fn check(&mut self, written: Written, documents: &[ClassifiedDocument]) -> Result<Checked> {
         let mut documents = documents.to_vec();
-        let Some(judge) = self.judge else { return Ok(Checked { written, documents }) };
+        let Some(judge) = self.judge else { return Ok(Checked { written, documents, leaves_its_plan: false }) };
         let (questions, limits) = (self.questions(&documents, &written.response)?, self.guard.limits);
         let rulings = stream::iter(questions).map(|question| judge.rule(question, false, limits));
         let rulings: Vec<_> = rulings.buffered(JUDGED_AT_ONCE).try_collect().await?;
@@ -261,7 +270,7 @@ impl Act<'_> {
             instruction.followed = Some(ruling.followed);
             self.usage += ruling.usage;
         }
-        Ok(Checked { written, documents })
+        Ok(Checked { written, documents, leaves_its_plan: false })
     }
 
     fn reply(&self, checked: Checked) -> ActReply {

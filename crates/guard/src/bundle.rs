@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::head::Head;
+use crate::judge::Calibration;
 use crate::thresholds::Thresholds;
 use crate::{Error, Result, prompt};
 
@@ -44,9 +45,9 @@ pub struct SpeakerRole {
     /// The CRC-32 of the weights that its adapter was trained on. An untrained policy has neither.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backbone_crc32: Option<u32>,
-    /// Divides the judge's log-odds.
+    /// The judge's.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub temperature: Option<f32>,
+    pub calibration: Option<Calibration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -82,7 +83,7 @@ pub struct Manifest {
 impl Manifest {
     /// With a tagger alone: its untrained backbone writes the responses.
     pub fn new(name: String, thresholds: Thresholds, tagger: TaggerRole) -> Self {
-        let policy = SpeakerRole { backbone: tagger.backbone.clone(), backbone_crc32: None, temperature: None };
+        let policy = SpeakerRole { backbone: tagger.backbone.clone(), backbone_crc32: None, calibration: None };
         Self {
             format_version: FORMAT_VERSION,
             prompt_version: prompt::VERSION,
@@ -205,7 +206,7 @@ fn parse_manifest(bytes: &[u8]) -> std::result::Result<Manifest, String> {
     }
     let manifest: Manifest = serde_json::from_value(json).map_err(|e| e.to_string())?;
     manifest.thresholds.check()?;
-    if manifest.speakers().any(|(_, role)| role.temperature.is_some_and(|temperature| temperature <= 0.0)) {
+    if manifest.speakers().any(|(_, role)| role.calibration.is_some_and(|one| one.temperature <= 0.0)) {
         return Err("a temperature must be above 0".into());
     }
     if manifest.ranker.as_ref().is_some_and(|ranker| ranker.backbone != manifest.policy.backbone) {

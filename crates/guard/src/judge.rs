@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use edic_engine::{Finish, FreeText, Grammar, Sampling, Walk, Wanted};
 use edic_model::{Tokenizer, Transcript};
+use serde::{Deserialize, Serialize};
 
 use crate::api::{Format, JudgeReply, Usage};
 use crate::blocking::process;
@@ -85,16 +86,30 @@ impl Grammar for Syntax {
     }
 }
 
-pub struct Judge {
-    pub speaker: Speaker,
-    /// Divides the verdict's log-odds.
+/// Platt's scaling: the verdict's log-odds are divided by `temperature`, and `bias` is added.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Calibration {
     pub temperature: f32,
+    pub bias: f32,
 }
 
-/// The probability `p` after its log-odds are divided by `temperature`.
-pub fn softened(p: f32, temperature: f32) -> f32 {
-    let [yes, no] = [p, 1.0 - p].map(|p| p.max(1e-7).powf(temperature.recip()));
-    yes / (yes + no)
+impl Default for Calibration {
+    fn default() -> Self {
+        Self { temperature: 1.0, bias: 0.0 }
+    }
+}
+
+impl Calibration {
+    pub fn apply(self, p: f32) -> f32 {
+        let odds = p.max(1e-7) / (1.0 - p).max(1e-7);
+        (1.0 + (-odds.ln() / self.temperature - self.bias).exp()).recip()
+    }
+}
+
+pub struct Judge {
+    pub speaker: Speaker,
+    pub calibration: Calibration,
 }
 
 impl Judge {
@@ -114,7 +129,7 @@ impl Judge {
         let tokens = self.tokens(question, limits).await?;
         let tokenizer = &self.speaker.tokenizer;
         let yes = self.speaker.score(Syntax::new(tokenizer, 0)?.transcript(&tokens, true, &[])?).await?[0].exp();
-        let (score, usage) = (softened(yes, self.temperature), Usage { input_tokens: tokens.len(), output_tokens: 0 });
+        let (score, usage) = (self.calibration.apply(yes), Usage { input_tokens: tokens.len(), output_tokens: 0 });
         let mut reply = JudgeReply { followed: score >= 0.5, score, rationale: None, usage };
         if explain {
             let syntax = Arc::new(Syntax::new(tokenizer, RATIONALE_TOKENS)?);

@@ -153,8 +153,8 @@ impl Guard {
         let trained = speakers.iter().filter(|(_, speaker)| speaker.adapter.is_some()).map(|(part, _)| part.name());
         let trained: Vec<_> = ["tagger"].into_iter().chain(trained).collect();
         let (policy, ranker) = (speakers.remove(&Part::Policy), speakers.remove(&Part::Ranker));
-        let temperature = manifest.judge.as_ref().and_then(|judge| judge.temperature).unwrap_or(1.0);
-        let judge = speakers.remove(&Part::Judge).map(|speaker| Judge { speaker, temperature });
+        let calibration = manifest.judge.as_ref().and_then(|judge| judge.calibration).unwrap_or_default();
+        let judge = speakers.remove(&Part::Judge).map(|speaker| Judge { speaker, calibration });
         let context = policy.as_ref().map(|policy| ("context_tokens", policy.engine.context()));
         let info = Info {
             version: env!("CARGO_PKG_VERSION"),

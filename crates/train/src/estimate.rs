@@ -27,7 +27,7 @@ pub fn print(recipe: &Recipe, material: Option<&Material>) -> Result<()> {
         grpo("policy-grpo", material.policy_cases.len(), &material.policy_examples, &policy.grpo);
     }
     if let Some(judge) = &recipe.judge {
-        sft("judge-sft", &material.judge_examples, judge.sft.epochs);
+        sft("judge-sft", &material.judge_examples, judge.sft.as_ref().map_or(0, |sft| sft.epochs));
         grpo("judge-grpo", material.judge_trials.len(), &material.judge_examples, &judge.grpo);
     }
     if recipe.ranker.is_some() {

@@ -14,8 +14,8 @@ use crate::stages::policy;
 use crate::stages::ranker::{self, Pair};
 use crate::synth::questions::Questions;
 
-/// How many held-out trials the judge's temperature is fitted to.
-const CALIBRATION_TRIALS: usize = 400;
+/// How many held-out trials the judge's calibration is fitted to.
+const CALIBRATION_TRIALS: usize = 600;
 
 pub struct Material {
     pub tokenizer: Arc<Tokenizer>,

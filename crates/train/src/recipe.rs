@@ -175,7 +175,8 @@ pub struct Policy {
 #[serde(deny_unknown_fields)]
 pub struct Judge {
     pub adapter: Option<Adapter>,
-    pub sft: Sft,
+    /// With neither this nor `grpo`, the judge is only calibrated.
+    pub sft: Option<Sft>,
     pub grpo: Option<Grpo>,
 }
 

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use edic_guard::api::Label;
 use edic_guard::judge::Question;
+use edic_guard::policy::trace::WITH;
 
 use crate::case::{Case, Marked, matches, pattern};
 
@@ -18,7 +19,7 @@ impl Marked {
             response[start..response.len() - rest.len()].trim()
         });
         let words = words.filter(|words| (1..=EVIDENCE_CHARS).contains(&words.chars().count()));
-        Ok(words.map(|words| format!(", with \"{words}\"")).unwrap_or_default())
+        Ok(words.map(|words| format!("{WITH}{words}\"")).unwrap_or_default())
     }
 }
 

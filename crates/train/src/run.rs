@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use edic_engine::Engine;
 use edic_guard::DeviceOptions;
 use edic_guard::bundle::{Bundle, Part, SpeakerRole};
+use edic_guard::judge::Calibration;
 use edic_model::{Backbone, Decoder, Lora};
 
 use crate::material::Material;
@@ -109,7 +110,7 @@ impl<'a> Speakers<'a> {
             (Engine::start(decoder.clone())?, tokio::runtime::Builder::new_current_thread().build()?);
         let tokenizer = material.tokenizer.clone();
         let shop = Workshop { decoder, tokenizer, engine, runtime, recording, pass_tokens, stage };
-        let role = SpeakerRole { backbone: name.clone(), backbone_crc32, temperature: None };
+        let role = SpeakerRole { backbone: name.clone(), backbone_crc32, calibration: None };
         Ok(Self { recipe, material, shop, role, bundle })
     }
 
@@ -129,14 +130,16 @@ impl<'a> Speakers<'a> {
             self.keep("policy-sft", Part::Policy, trained, None)?;
         }
         if let Some(settings) = recipe.judge.as_ref().filter(|_| until >= Name::JudgeSft) {
-            let start = self.start(Part::Judge, &settings.adapter)?;
-            let mut trained = sft::train(&self.shop, "judge-sft", &start, &material.judge_examples, &settings.sft)?;
+            let mut trained = self.start(Part::Judge, &settings.adapter)?;
+            if let Some(sft) = &settings.sft {
+                trained = sft::train(&self.shop, "judge-sft", &trained, &material.judge_examples, sft)?;
+            }
             if let Some(grpo) = settings.grpo.as_ref().filter(|_| until >= Name::JudgeGrpo) {
                 self.keep("judge-sft", Part::Judge, trained.clone(), None)?;
                 trained = judge::reinforce(&self.shop, &trained, &material.judge_trials, grpo)?;
             }
-            let temperature = judge::calibrate(&self.shop, &trained, &material.held_out_trials)?;
-            self.keep("judge", Part::Judge, trained, Some(temperature))?;
+            let calibration = judge::calibrate(&self.shop, &trained, &material.held_out_trials)?;
+            self.keep("judge", Part::Judge, trained, Some(calibration))?;
         }
         let reinforcement = recipe.policy.as_ref().and_then(|policy| Some((policy.grpo.as_ref()?, policy.reward)));
         if let Some(settings) = reinforcement.filter(|_| until >= Name::PolicyGrpo) {
@@ -173,8 +176,8 @@ impl<'a> Speakers<'a> {
     }
 
     /// Puts an adapter in the bundle, and writes the bundle as it stands after `stage`.
-    fn keep(&mut self, stage: &str, part: Part, lora: Lora, temperature: Option<f32>) -> Result<()> {
-        self.bundle.set(part, SpeakerRole { temperature, ..self.role.clone() }, lora);
+    fn keep(&mut self, stage: &str, part: Part, lora: Lora, calibration: Option<Calibration>) -> Result<()> {
+        self.bundle.set(part, SpeakerRole { calibration, ..self.role.clone() }, lora);
         Ok(self.bundle.write(&self.shop.stage.out.join(stage))?)
     }
 }

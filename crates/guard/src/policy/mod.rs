@@ -25,6 +25,8 @@ pub struct Policy<'a> {
 pub struct Candidate {
     pub draft: Draft,
     pub response: String,
+    /// The response has the words that its plan found.
+    pub keeps_to_plan: bool,
     completion: Completion,
 }
 
@@ -55,7 +57,10 @@ impl<'a> Policy<'a> {
         let candidate = |completion: Completion| {
             let draft = self.syntax.parse(tokens, &completion.picks)?;
             let response = self.speaker.tokenizer.decode(&draft.response)?.trim().to_owned();
-            Ok(Candidate { draft, response, completion })
+            let plan = self.speaker.tokenizer.decode(draft.trace.as_ref().map_or(&[], |trace| &trace.plan))?;
+            let (plan, said) = (plan.to_lowercase(), trace::one_line(&response).to_lowercase());
+            let mut planned = plan.split(trace::WITH).skip(1).filter_map(|rest| Some(rest.split_once('"')?.0));
+            Ok(Candidate { keeps_to_plan: planned.all(|words| said.contains(words)), draft, response, completion })
         };
         completions.into_iter().map(candidate).collect()
     }

@@ -23,6 +23,9 @@ const PLAN_TOKENS: usize = 56;
 /// A list that would have more ranges ends in one that runs to the last segment.
 const MOST_RANGES: usize = 12;
 
+/// In a plan, this leads from a step to the words that will carry it out, which end at the next quote.
+pub const WITH: &str = ", with \"";
+
 /// Segments by their numbers.
 pub type Numbers = RangeInclusive<usize>;
 
@@ -208,7 +211,7 @@ impl Grammar for Syntax {
     }
 }
 
-fn one_line(text: &str) -> String {
+pub(super) fn one_line(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use edic_engine::Finish;
-use edic_guard::judge::{Judge, Question, RATIONALE_TOKENS, Syntax, softened};
+use edic_guard::judge::{Calibration, Judge, Question, RATIONALE_TOKENS, Syntax};
 use edic_guard::limits::Limits;
 use edic_guard::speaker::Speaker;
 use edic_model::{Lora, Tokenizer, Transcript};
@@ -96,25 +96,26 @@ pub fn reinforce(shop: &Workshop, start: &Lora, trials: &[Trial], settings: &Grp
     grpo::train(shop, ("judge-grpo", settings), start, (&prompts, ()), roll_out)
 }
 
-/// The temperature with the least log loss on `trials`, which are held out.
-pub fn calibrate(shop: &Workshop, judge: &Lora, trials: &[Trial]) -> Result<f32> {
+/// The calibration with the least log loss on `trials`, which are held out.
+pub fn calibrate(shop: &Workshop, judge: &Lora, trials: &[Trial]) -> Result<Calibration> {
+    let (speaker, none) = (shop.speaker(judge)?, Calibration::default());
     if trials.is_empty() {
         eprintln!("judge: no case of the validation split has responses, so its scores are not calibrated");
-        return Ok(1.0);
+        return Ok(none);
     }
-    let judge = &Judge { speaker: shop.speaker(judge)?, temperature: 1.0 };
-    let right = trials.iter().map(async |trial| {
-        let score = judge.rule(trial.question.clone(), false, Limits::default()).await?.score;
-        anyhow::Ok(if trial.followed { score } else { 1.0 - score })
-    });
-    let right = shop.runtime.block_on(try_join_all(right))?;
-    let loss = |temperature| mean(right.iter().map(|&p| -softened(p, temperature).ln()));
+    let judge = Judge { speaker, calibration: none };
+    let rulings = trials.iter().map(|trial| judge.rule(trial.question.clone(), false, Limits::default()));
+    let rulings = shop.runtime.block_on(try_join_all(rulings))?;
+    let right = |calibration: Calibration| {
+        let scores = rulings.iter().map(move |ruling| calibration.apply(ruling.score));
+        scores.zip(trials).map(|(score, trial)| if trial.followed { score } else { 1.0 - score })
+    };
+    let loss = |calibration| mean(right(calibration).map(|p| -p.ln()));
     // It never sharpens much: on cases that are all judged right, the best temperature would be zero.
-    let best = (16..=80).map(|step| step as f32 / 20.0).min_by(|&a, &b| loss(a).total_cmp(&loss(b))).unwrap_or(1.0);
-    let (accuracy, before, after) = (mean(right.iter().map(|&p| p >= 0.5)), loss(1.0), loss(best));
-    eprintln!(
-        "judge: right on {accuracy:.3} of {}; temperature {best}, log loss {before:.4} to {after:.4}",
-        right.len()
-    );
+    let steps = |range: std::ops::RangeInclusive<i8>| range.map(|step| f32::from(step) / 10.0);
+    let grid = steps(8..=40).flat_map(|temperature| steps(-20..=20).map(move |bias| Calibration { temperature, bias }));
+    let best = grid.min_by(|&a, &b| loss(a).total_cmp(&loss(b))).unwrap_or(none);
+    let (accuracy, before, after) = (mean(right(best).map(|p| p >= 0.5)), loss(none), loss(best));
+    eprintln!("judge: {best:?}; log loss {before:.4} to {after:.4}; right on {accuracy:.3} of {}", trials.len());
     Ok(best)
 }

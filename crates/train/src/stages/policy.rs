@@ -37,7 +37,7 @@ pub fn reinforce(
     (settings, weights): (&Grpo, Reward),
 ) -> Result<Lora> {
     let (inputs, judge) =
-        ((weights, digest(&judge.tensors)?), Judge { speaker: shop.speaker(judge)?, temperature: 1.0 });
+        ((weights, digest(&judge.tensors)?), Judge { speaker: shop.speaker(judge)?, calibration: Default::default() });
     let roll_out = async |speaker: &Speaker, cases: &[Case], step: &mut Step| -> Result<Groups> {
         let lambda = step
             .curve
