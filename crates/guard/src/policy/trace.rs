@@ -97,15 +97,15 @@ impl Syntax {
 
     pub fn parse(&self, prompt: &[u32], picks: &[u32]) -> Result<Draft> {
         let mut walk = Walk::new(prompt, picks);
-        let (trace, (response, finish)) = self.read(&mut walk).map_err(|_| Error::Trace)?;
+        let (trace, response, finish) = self.read(&mut walk).map_err(|_| Error::Trace)?;
         (walk.picked() == picks.len()).then_some(()).ok_or(Error::Trace)?;
         Ok(Draft { trace, response, finish, transcript: walk.transcript })
     }
 
-    fn read(&self, walk: &mut Walk) -> Result<(Option<Trace>, (Vec<u32>, Finish)), Wanted> {
+    fn read(&self, walk: &mut Walk) -> Result<(Option<Trace>, Vec<u32>, Finish), Wanted> {
         let trace = self.trigger.then(|| self.trace(walk)).transpose()?;
         walk.say(&self.headings[4]);
-        Ok((trace, self.answer.read(walk)?))
+        self.answer.read(walk).map(|(response, finish)| (trace, response, finish))
     }
 
     fn trace(&self, walk: &mut Walk) -> Result<Trace, Wanted> {
