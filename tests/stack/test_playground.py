@@ -16,7 +16,9 @@ expect.set_options(timeout=120_000)
 def page(guard):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1100, "height": 620}, permissions=["clipboard-read"])
+        page = browser.new_page(
+            viewport={"width": 1100, "height": 620}, permissions=["clipboard-read", "clipboard-write"]
+        )
         requested, errors = [], []
         page.on("request", lambda request: requested.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
