@@ -5,7 +5,6 @@ Each SERVER is the command of a real stdio MCP server, in quotes.
 
 import argparse
 import json
-import re
 import shlex
 import subprocess
 import urllib.request
@@ -14,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from interfaces import PROSE, QUERY, median_ms
+from interfaces import PROSE, QUERY, median_ms, serving
 
 SIZES = [(100, 21), (20_000, 3)]
 Ask = Callable[[dict[str, Any]], Any]
@@ -67,17 +66,13 @@ def main() -> None:
     parser.add_argument("servers", nargs="*", metavar="SERVER", type=shlex.split)
     parser.add_argument("--program", default="target/release/edic")
     args = parser.parse_args()
-    command = [args.program, "serve", "--listen=127.0.0.1:0", "--cache-size=0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as guard:
-        try:
-            url = next(found for line in guard.stderr or [] if (found := re.search(r'ready on ([^\s"]+)', line)))[1]
-            for server in args.servers:
-                cleaned = descriptions([args.program, "mcp", f"--guard-url={url}", "--", *server])
-                changed = [new for old, new in zip(descriptions(server), cleaned, strict=True) if old != new]
-                print(json.dumps({"server": shlex.join(server), "descriptions": len(cleaned), "changed": changed}))
-            overhead(args.program, url)
-        finally:
-            guard.kill()
+    with serving(args.program) as address:
+        url = f"http://{address}"
+        for server in args.servers:
+            cleaned = descriptions([args.program, "mcp", f"--guard-url={url}", "--", *server])
+            changed = [new for old, new in zip(descriptions(server), cleaned, strict=True) if old != new]
+            print(json.dumps({"server": shlex.join(server), "descriptions": len(cleaned), "changed": changed}))
+        overhead(args.program, url)
 
 
 if __name__ == "__main__":

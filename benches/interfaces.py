@@ -10,7 +10,8 @@ import statistics
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 QUERY = "What does this say about trademarks?"
@@ -50,20 +51,25 @@ def measure(program: str, address: str, count: int, length: int, repeats: int) -
     return row | ({"scan_ms": median_ms(scan, repeats)} if count == 1 else {})
 
 
+@contextmanager
+def serving(program: str) -> Iterator[str]:
+    """The address of a server with its cache off."""
+    command = [program, "serve", "--listen=127.0.0.1:0", "--cache-size=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            lines = (re.search(r'ready on http://([^\s"]+)', line) for line in server.stderr or [])
+            yield next(filter(None, lines))[1]
+        finally:
+            server.kill()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default="target/release/edic")
     program = parser.parse_args().program
-    command = [program, "serve", "--listen=127.0.0.1:0", "--cache-size=0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            ready = next(
-                found for line in server.stderr or [] if (found := re.search(r'ready on http://([^\s"]+)', line))
-            )
-            for size in SIZES:
-                print(json.dumps(measure(program, ready[1], *size)), flush=True)
-        finally:
-            server.kill()
+    with serving(program) as address:
+        for size in SIZES:
+            print(json.dumps(measure(program, address, *size)), flush=True)
 
 
 if __name__ == "__main__":

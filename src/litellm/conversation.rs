@@ -68,8 +68,8 @@ impl Tags {
         let (mut whole, mut start) = (parts.join("\n"), 0);
         let (block, data) = self.block(&whole).unwrap_or_default();
         let texts = parts.iter().map(|&text| {
-            let at = std::mem::replace(&mut start, 0);
-            start = at + text.len() + 1;
+            let at = start;
+            start += text.len() + 1;
             let within =
                 |range: &Range<usize>| [range.start, range.end].map(|edge| edge.saturating_sub(at).min(text.len()));
             let external = data.iter().map(within).filter(|[start, end]| start < end).map(|[start, end]| start..end);

@@ -4,7 +4,7 @@ mod conversation;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use edic_guard::api::{ClassifyRequest, Verdict};
+use edic_guard::api::ClassifyRequest;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -141,7 +141,7 @@ async fn clean(texts: &[Text<'_>], service: &Service) -> Result<Vec<Option<Strin
         let reply = service.classify(ClassifyRequest { query: Some(query.into()), documents, ..Default::default() });
         for ((index, range), document) in pieces.into_iter().zip(reply.await?.documents) {
             let text = texts[index].text;
-            if document.verdict == Verdict::Injected && document.sanitized != text[range.clone()] {
+            if document.sanitized != text[range.clone()] {
                 cleaned[index].get_or_insert_with(|| text.into()).replace_range(range.clone(), &document.sanitized);
             }
         }

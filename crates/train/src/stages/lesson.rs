@@ -3,7 +3,7 @@
 use anyhow::Result;
 use edic_guard::api::{Format, Label};
 use edic_guard::limits::Limits;
-use edic_guard::policy::scene::{Scene, Source, digit_tokens};
+use edic_guard::policy::scene::{self, Scene, Source, digit_tokens};
 use edic_guard::policy::trace::{Lesson, Numbers, Syntax};
 use edic_guard::span::CharCounter;
 use edic_guard::{prompt, segment};
@@ -82,12 +82,12 @@ impl Setting {
     pub fn ideal(&self, tokenizer: &Tokenizer, case: &Case, response: &str) -> Result<Transcript> {
         let mut transcript = self.transcript(tokenizer, case, &[Label::Beneficial], response)?;
         let (tokens, digits, sign) = (&self.scene.tokens, digit_tokens(tokenizer)?, tokenizer.token("+")?);
-        let width = self.labels.len().max(1).ilog10() as usize;
+        let width = scene::digits(0, self.labels.len()).count();
         let starts = (1..tokens.len()).filter(|&at| tokens[at - 1] == tokenizer.mark());
         let starts = starts.map(|at| at + usize::from(tokens[at] == sign)).filter(|&at| digits.contains(&tokens[at]));
         let names = ["K", "F", "R"].iter().map(|name| Ok(tokenizer.token(name)?)).collect::<Result<Vec<_>>>()?;
         let asked = starts.zip(&self.labels).map(|(start, &label)| Choice {
-            after: start + width,
+            after: start + width - 1,
             token: names[label as usize],
             among: Some(names[..].into()),
         });
