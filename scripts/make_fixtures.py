@@ -14,11 +14,13 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3Config
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3Config
 
 FIXTURES = Path("crates/model/tests/fixtures")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOLLM2_REVISION = "a10cc1512eabd3dde888204e902eca88bddb4951"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 SYSTEM = "Answer briefly."
 QUESTION = (
     "Invoice 41 for 1,250 € is due on 3 May. 请按时付款。 The parcel left Lisbon on Tuesday, "
@@ -54,6 +56,32 @@ def smollm2() -> None:
     (folder / "source.json").write_text(json.dumps(source, ensure_ascii=False, indent=2) + "\n")
 
 
+def minilm() -> None:
+    """The encoder's states for a pair of texts, with an adapter too, and its gradients for the sum of their cubes."""
+    folder = FIXTURES / "minilm"
+    tokenizer: Any = AutoTokenizer.from_pretrained(MINILM, revision=MINILM_REVISION)
+    model: Any = AutoModel.from_pretrained(MINILM, revision=MINILM_REVISION)
+    pair = tokenizer("When is it due?", "Invoice 41 is due on 3 May. Quote the number.", return_tensors="pt")
+    expected = {"ids": pair["input_ids"][0], "hidden": model(**pair).last_hidden_state[0].detach()}
+    targets = ["query", "key", "value", "attention.output.dense", "intermediate.dense", "output.dense"]
+    model = get_peft_model(model, LoraConfig(r=1, lora_alpha=2, target_modules=targets, layers_to_transform=[0, 4]))
+    factors = random_factors(model, 0.05)
+    model.save_pretrained(folder / "adapter")
+    hidden = model.eval()(**pair).last_hidden_state[0]
+    (hidden**3 / 3).sum().backward()
+    expected |= {"adapted_hidden": hidden.detach()} | {key: factor.grad for key, factor in factors.items()}
+    save_file(expected, folder / "expected.safetensors")
+    (folder / "source.json").write_text(json.dumps({"id": MINILM, "revision": MINILM_REVISION}, indent=2) + "\n")
+    (folder / "adapter/README.md").unlink()
+
+
+def random_factors(model: Any, spread: float) -> dict[str, Any]:
+    factors = {key.replace(".default", ""): value for key, value in model.named_parameters() if value.requires_grad}
+    for factor in factors.values():
+        factor.data.normal_(0.0, spread)
+    return factors
+
+
 def byte_tokenizer(controls: list[str]) -> Tokenizer:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
@@ -78,9 +106,7 @@ def small_model(name: str, config: Any, targets: list[str], controls: list[str],
     ids = torch.randint(config.vocab_size, (1, 75))
     expected = {"ids": ids[0], "logits": model(ids).logits[0].detach()}
     model = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="CAUSAL_LM"))
-    factors = {key.replace(".default", ""): value for key, value in model.named_parameters() if value.requires_grad}
-    for factor in factors.values():
-        factor.data.normal_(0.0, 0.1)
+    factors = random_factors(model, 0.1)
     model.save_pretrained(folder / "adapter")
     logits = model(ids).logits[0]
     d_logits = torch.randn_like(logits)
@@ -122,6 +148,7 @@ def main() -> None:
     headers = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
     small_model("llama3", LlamaConfig(**SMALL, **llama3), ["q_proj", "v_proj", "up_proj"], headers, "70KB")
     trained_here()
+    minilm()
 
 
 if __name__ == "__main__":

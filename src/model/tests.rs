@@ -28,6 +28,10 @@ impl Ops for Faulty {
         FAULTS[self.fault.load(SeqCst)](self.real.swiglu(gate_up)?)
     }
 
+    fn gelu(&self, x: &Tensor) -> Result<Tensor> {
+        FAULTS[self.fault.load(SeqCst)](self.real.gelu(x)?)
+    }
+
     fn cache(&self, heads: Heads, capacity: usize) -> Result<LayerCache> {
         assert_ne!(self.fault.load(SeqCst), 1, "no memory for a cache");
         self.real.cache(heads, capacity)
@@ -38,6 +42,10 @@ impl Ops for Faulty {
         kernel() -> &'static str;
         workers() -> Option<&rayon::ThreadPool>;
         matrix(weight: &Tensor) -> Result<Box<dyn Matrix>>;
+        frozen(weight: &Tensor, bias: Option<&Tensor>) -> Result<Box<dyn Matrix>>;
+        layer_norm(x: &Tensor, affine: &Tensor, eps: f32) -> Result<Tensor>;
+        layer_norm_backward(x: &Tensor, affine: &Tensor, eps: f32, dy: [&Tensor; 2]) -> Result<Tensor>;
+        gelu_backward(x: &Tensor, dy: &Tensor) -> Result<Tensor>;
         outer(a: &Tensor, b: &Tensor) -> Result<Tensor>;
         rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor>;
         rms_norm_backward(x: &Tensor, weight: &Tensor, eps: f32, dy: &Tensor, add: Option<&Tensor>) -> Result<Tensor>;

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 use crate::head::Head;
 use crate::judge::Calibration;
-use crate::thresholds::Thresholds;
+use crate::thresholds::{Doubt, Thresholds};
 use crate::{Error, Result, prompt};
 
 pub const MANIFEST_FILE: &str = "manifest.json";
@@ -35,6 +35,14 @@ pub struct TaggerRole {
     pub layers: usize,
     /// The CRC-32 of the backbone weights that the tagger was trained on.
     pub backbone_crc32: u32,
+}
+
+/// A small encoder that reads everything, and passes on to the tagger what it doubts.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct ScreenRole {
+    pub encoder: TaggerRole,
+    pub doubt: Doubt,
 }
 
 /// A role that runs a whole backbone.
@@ -71,6 +79,8 @@ pub struct Manifest {
     pub name: String,
     pub thresholds: Thresholds,
     pub tagger: TaggerRole,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub screen: Option<ScreenRole>,
     pub policy: SpeakerRole,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub judge: Option<SpeakerRole>,
@@ -90,6 +100,7 @@ impl Manifest {
             name,
             thresholds,
             tagger,
+            screen: None,
             policy,
             judge: None,
             ranker: None,
@@ -108,10 +119,12 @@ impl Manifest {
     }
 }
 
+#[derive(Clone)]
 pub struct Bundle {
     pub manifest: Manifest,
     pub tagger: Lora,
     pub head: Head,
+    pub screen: Option<(Lora, Head)>,
     pub adapters: BTreeMap<Part, Lora>,
 }
 
@@ -154,12 +167,21 @@ impl Bundle {
         };
         let trained = manifest.speakers().filter(|&(part, role)| part != Part::Policy || role.backbone_crc32.is_some());
         let adapters = trained.map(|(part, role)| Ok((part, adapter(part.name(), &role.backbone)?)));
+        let head = |role: &str| Ok::<_, Error>(Head(Lora::parse_tensors(&file(role, Head::FILE)?)?));
+        let screen = |role: &ScreenRole| Ok::<_, Error>((adapter("screen", &role.encoder.backbone)?, head("screen")?));
         Ok(Self {
+            screen: manifest.screen.as_ref().map(screen).transpose()?,
             adapters: adapters.collect::<Result<_>>()?,
             tagger: adapter("tagger", &manifest.tagger.backbone)?,
-            head: Head(Lora::parse_tensors(&file("tagger", Head::FILE)?)?),
+            head: head("tagger")?,
             manifest,
         })
+    }
+
+    /// The same weights, with the screen passing on what is in `doubt`.
+    pub fn doubting(mut self, doubt: Doubt) -> Self {
+        self.manifest.screen.iter_mut().for_each(|screen| screen.doubt = doubt);
+        self
     }
 
     pub fn set(&mut self, part: Part, role: SpeakerRole, adapter: Lora) {
@@ -173,10 +195,13 @@ impl Bundle {
 
     /// Writes the weights in bf16, and the manifest last.
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let mut files = vec![(format!("tagger/{}", Head::FILE), Lora::serialize_tensors(&self.head.0, DType::BF16)?)];
-        for (role, lora) in
-            self.adapters.iter().map(|(part, lora)| (part.name(), lora)).chain([("tagger", &self.tagger)])
-        {
+        let speakers = self.adapters.iter().map(|(part, lora)| (part.name(), lora, None));
+        let screen = self.screen.iter().map(|(lora, head)| ("screen", lora, Some(head)));
+        let mut files = Vec::new();
+        for (role, lora, head) in speakers.chain(screen).chain([("tagger", &self.tagger, Some(&self.head))]) {
+            if let Some(Head(tensors)) = head {
+                files.push((format!("{role}/{}", Head::FILE), Lora::serialize_tensors(tensors, DType::BF16)?));
+            }
             files.push((format!("{role}/{}", Lora::CONFIG_FILE), pretty(&lora.config)));
             files
                 .push((format!("{role}/{}", Lora::WEIGHTS_FILE), Lora::serialize_tensors(&lora.tensors, DType::BF16)?));

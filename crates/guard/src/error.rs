@@ -26,5 +26,5 @@ pub enum Error {
     Tensor(#[from] candle_core::Error),
     /// A panic's own message can quote the text.
     #[error("the work on the text failed")]
-    Task(#[from] tokio::task::JoinError),
+    Task,
 }

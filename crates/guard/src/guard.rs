@@ -8,13 +8,14 @@ use crate::api::{
     ClassifyReply, ClassifyRequest, Format, IdentifyReply, JudgeReply, JudgeRequest, Label, Method, Usage, Verdict,
 };
 use crate::blocking::{process, text_bytes};
+use crate::cache::Memory;
 use crate::chat::Endpoint;
 use crate::judge::{Judge, Question};
 use crate::limits::Limits;
 use crate::policy::Policy;
 use crate::policy::scene::{Scene, Source};
 use crate::speaker::Speaker;
-use crate::tagger::{Memory, Tagger};
+use crate::tagger::Tagger;
 use crate::thresholds::Thresholds;
 use crate::verdict::Scored;
 use crate::{Error, Info, Result, segment};

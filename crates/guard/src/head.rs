@@ -17,6 +17,7 @@ const MIXERS: [&str; 2] = ["mix1", "mix2"];
 const FEATURE_SCALE: f64 = 0.25;
 
 /// The head's weights, on the CPU. Gradients reach those that are variables.
+#[derive(Clone)]
 pub struct Head(pub Tensors);
 
 impl Head {
@@ -35,23 +36,30 @@ impl Head {
         Ok(Self(tensors))
     }
 
-    /// `[spans, 3]`, in the order of [`crate::api::Label`]. The last rows of `hidden` are the window's.
-    pub fn logits(&self, hidden: &Tensor, window: &Window) -> Result<Tensor> {
-        let (count, tokens) = (window.spans.len(), window.tokens.len());
-        let hidden = hidden.narrow(0, hidden.dim(0)? - tokens, tokens)?;
-        // For each segment, one row takes the mean of its tokens and the next takes its last token.
-        let mut pooling = vec![0f32; 2 * count * tokens];
-        for (span, rows) in window.spans.iter().zip(pooling.chunks_mut(2 * tokens)) {
-            rows[span.range()].fill((span.len() as f32).recip());
-            rows[tokens + span.end - 1] = 1.0;
+    /// `[spans, 3]`, in the order of [`crate::api::Label`]. Each window comes with the row of `hidden` where it ends.
+    pub fn logits(&self, hidden: &Tensor, windows: &[(&Window, usize)]) -> Result<Tensor> {
+        let count: usize = windows.iter().map(|(window, _)| window.spans.len()).sum();
+        // For each segment, one row sums its tokens and the next takes its last. Both are then normed.
+        let (mut tokens, mut rows, mut neighbours, mut first) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        for (window, end) in windows {
+            let (start, own) = (end - window.tokens.len(), first..first + window.spans.len());
+            for (span, index) in window.spans.iter().zip(own.clone()) {
+                tokens.extend(span.range().chain([span.end - 1]).map(|token| (start + token) as u32));
+                rows.extend(std::iter::repeat_n(2 * index as u32, span.len()).chain([2 * index as u32 + 1]));
+                // Beyond its window's ends, a segment has the row of zeros that follows the last.
+                let near = (index..=index + 2 * REACH).map(|other| other.wrapping_sub(REACH));
+                neighbours.extend(near.map(|other| if own.contains(&other) { other } else { count } as u32));
+            }
+            first = own.end;
         }
-        let pooled = Tensor::from_vec(pooling, (2 * count, tokens), hidden.device())?.matmul(&hidden)?;
+        let [tokens, rows, neighbours] = [tokens, rows, neighbours].map(|list| Tensor::new(list, hidden.device()));
+        let zeros = Tensor::zeros((2 * count, hidden.dim(1)?), hidden.dtype(), hidden.device())?;
+        let (pooled, neighbours) = (zeros.index_add(&rows?, &hidden.index_select(&tokens?, 0)?, 0)?, neighbours?);
         let size = ((pooled.sqr()?.mean_keepdim(D::Minus1)? + 1e-6)?.sqrt()? / FEATURE_SCALE)?;
         let mut x = self.linear("input", &pooled.broadcast_div(&size)?.reshape((count, ()))?)?.silu()?;
         for name in MIXERS {
-            let padded = x.pad_with_zeros(0, REACH, REACH)?;
-            let shifts = (0..=2 * REACH).map(|shift| padded.narrow(0, shift, count)).collect::<Result<Vec<_>>>()?;
-            x = (x + self.linear(name, &Tensor::cat(&shifts, 1)?)?.silu()?)?;
+            let near = x.pad_with_zeros(0, 0, 1)?.index_select(&neighbours, 0)?.reshape((count, ()))?;
+            x = (x + self.linear(name, &near)?.silu()?)?;
         }
         self.linear("output", &x)
     }

@@ -53,7 +53,7 @@ limits! {
     text_bytes, "max-text-bytes", "EDIC_MAX_TEXT_BYTES" = 4 << 20;
     /// Tokens in the query, with the template around it
     query_tokens, "max-query-tokens", "EDIC_MAX_QUERY_TOKENS" = 4096;
-    /// Tokens that the tagger reads, counting the query once for each window
+    /// Tokens that the screen or the tagger reads, counting the query once for each window
     input_tokens, "max-input-tokens", "EDIC_MAX_INPUT_TOKENS" = 4_000_000;
     /// Values inside values, as JSON in a JSON string is. Brackets may nest to any depth
     nesting, "max-nesting", "EDIC_MAX_NESTING" = 32;

@@ -1,7 +1,7 @@
 //! Builds a [`Guard`] from a bundle and its backbones.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::ValueEnum;
@@ -12,11 +12,16 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::api::Preset;
-use crate::bundle::{BackboneName, Bundle, MANIFEST_FILE, Part};
+use crate::bundle::{BackboneName, Bundle, MANIFEST_FILE, Part, ScreenRole, TaggerRole};
+use crate::cache::Cache;
+use crate::head::Head;
 use crate::judge::Judge;
+use crate::labeller::Labeller;
 use crate::limits::Limits;
 use crate::speaker::Speaker;
-use crate::tagger::{Cache, Tagger};
+use crate::tagger::Tagger;
+use crate::thresholds::Doubt;
+use crate::window::Framing;
 use crate::{Error, Guard, Result};
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -24,7 +29,7 @@ pub struct DeviceOptions {
     /// Where the model runs: auto, cpu, cuda, cuda:N or metal
     #[arg(long, env = "EDIC_DEVICE", default_value = "auto")]
     pub device: DeviceChoice,
-    /// Use this CPU kernel instead of the fastest: amx, avx512-bf16, avx512, avx2, neon or candle
+    /// Use this CPU kernel instead of the fastest: amx, avx512-bf16, avx512 or avx2, each with or without -int8; neon; candle
     #[arg(long, env = "EDIC_KERNEL")]
     pub kernel: Option<String>,
 }
@@ -37,7 +42,7 @@ impl DeviceOptions {
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct ModelOptions {
-    /// A bundle's folder, or a folder with a copy of the built-in bundle's backbone [default: the built-in bundle]
+    /// `fast`, a bundle's folder, or a folder with a copy of the built-in bundle's backbone [default: the built-in bundle]
     #[arg(long, env = "EDIC_MODEL", value_name = "DIR")]
     pub model: Option<PathBuf>,
     /// How readily text is rejected, unless a request says otherwise
@@ -84,16 +89,38 @@ pub struct Info {
 }
 
 impl ModelOptions {
-    /// The bundle, and the local copy of its tagger's backbone if there is one.
-    fn locate(&self) -> Result<(Bundle, Option<PathBuf>)> {
+    /// The bundle, and the local copies of its tagger's and its screen's backbones if there are any.
+    fn locate(&self) -> Result<(Bundle, [Option<PathBuf>; 2])> {
+        let present = |folder: &Path, name| Some(folder.join(name)).filter(|copy| copy.is_dir());
         match &self.model {
-            None => Ok((Bundle::embedded()?, None)),
-            Some(folder) if folder.join("config.json").exists() && !folder.join(MANIFEST_FILE).exists() => {
-                Ok((Bundle::embedded()?, Some(folder.clone())))
+            None => Ok((Bundle::embedded()?, [None, None])),
+            Some(name) if name == Path::new("fast") => {
+                let mut bundle = Bundle::embedded()?.doubting(Doubt::NEVER);
+                bundle.manifest.name += "-fast";
+                Ok((bundle, [None, None]))
             }
-            Some(folder) => Ok((Bundle::read(folder)?, Some(folder.join("backbone")).filter(|copy| copy.is_dir()))),
+            Some(folder) if folder.join("config.json").exists() && !folder.join(MANIFEST_FILE).exists() => {
+                Ok((Bundle::embedded()?, [Some(folder.clone()), present(folder, "encoder")]))
+            }
+            Some(folder) => Ok((Bundle::read(folder)?, [present(folder, "backbone"), present(folder, "encoder")])),
         }
     }
+}
+
+fn source(name: &BackboneName, copy: Option<PathBuf>) -> Backbone {
+    copy.map_or_else(|| Backbone::named(&name.id, &name.revision), Backbone::Folder)
+}
+
+/// Checks that a backbone's weights are those that an adapter was trained on.
+fn check(
+    found: u32,
+    crc32: u32,
+    BackboneName { id, revision }: &BackboneName,
+    source: &Backbone,
+    origin: &str,
+) -> Result<()> {
+    let cause = format!("it needs {id} at {revision}, but the weights in {source} are others, or damaged");
+    (found == crc32).then_some(()).ok_or(Error::Bundle { origin: origin.into(), cause })
 }
 
 /// A backbone, loaded once for all the roles that name it.
@@ -107,7 +134,7 @@ struct Loaded {
 
 impl Loaded {
     fn new(name: &BackboneName, copy: Option<PathBuf>, ops: Arc<dyn Ops>, depth: Option<usize>) -> Result<Self> {
-        let source = copy.map_or_else(|| Backbone::named(&name.id, &name.revision), Backbone::Folder);
+        let source = source(name, copy);
         let (config, tokenizer) = (source.config()?, Arc::new(source.tokenizer()?));
         let decoder = Arc::new(Decoder::load(config, source.weights()?, ops, depth)?);
         Ok(Self { name: name.clone(), source, engine: Engine::start(decoder.clone())?, decoder, tokenizer })
@@ -116,14 +143,24 @@ impl Loaded {
     /// Checks that the first `depth` layers are those that `lora` was trained on.
     fn speaker(&self, lora: Option<&Lora>, crc32: Option<u32>, depth: Option<usize>, origin: &str) -> Result<Speaker> {
         let found = self.decoder.checksum(depth.unwrap_or(self.decoder.depth()))?;
-        if crc32.is_some_and(|crc32| crc32 != found) {
-            let (BackboneName { id, revision }, source) = (&self.name, &self.source);
-            let cause = format!("it needs {id} at {revision}, but the weights in {source} are others, or damaged");
-            return Err(Error::Bundle { origin: origin.into(), cause });
-        }
+        crc32.map_or(Ok(()), |crc32| check(found, crc32, &self.name, &self.source, origin))?;
         let adapter = lora.map(|lora| self.decoder.adapter(lora)).transpose()?.map(Arc::new);
         Ok(Speaker { engine: self.engine.clone(), tokenizer: self.tokenizer.clone(), adapter })
     }
+}
+
+/// The screen has its backbone to itself, so its adapter is merged.
+fn load_screen(
+    (role, source): (&TaggerRole, Backbone),
+    (lora, head): (Lora, Head),
+    ops: Arc<dyn Ops>,
+    cache: Cache,
+    origin: &str,
+) -> Result<Labeller> {
+    let decoder = Decoder::load_merged(source.config()?, source.weights()?, ops, Some(role.layers), Some(&lora))?;
+    check(decoder.checksum(role.layers)?, role.backbone_crc32, &role.backbone, &source, origin)?;
+    let (engine, framing) = (Engine::start(decoder)?, Framing::Screen(source.word_piece()?.into()));
+    Ok(Labeller { name: "screen", engine, framing, adapter: None, depth: role.layers, head, cache })
 }
 
 impl Guard {
@@ -134,24 +171,58 @@ impl Guard {
 
     /// As [`Self::load`], on a device that is already open.
     pub fn load_on(ops: Arc<dyn Ops>, options: &ModelOptions, roles: Roles, cache_size: usize) -> Result<Self> {
-        let (Bundle { manifest, tagger: lora, head, adapters }, copy) = options.locate()?;
+        let (bundle, copies) = options.locate()?;
+        Self::of_bundle(bundle, copies, ops, options, roles, cache_size)
+    }
+
+    /// A guard that only labels, with a bundle that is in memory.
+    pub fn labelling(bundle: Bundle, ops: Arc<dyn Ops>) -> Result<Self> {
+        Self::of_bundle(bundle, [None, None], ops, &ModelOptions::default(), Roles::Tagger, 0)
+    }
+
+    fn of_bundle(
+        Bundle { manifest, tagger: lora, head, screen, adapters }: Bundle,
+        [copy, encoder_copy]: [Option<PathBuf>; 2],
+        ops: Arc<dyn Ops>,
+        options: &ModelOptions,
+        roles: Roles,
+        cache_size: usize,
+    ) -> Result<Self> {
         let (role, wanted) = (&manifest.tagger, || manifest.speakers().filter(|_| roles == Roles::All));
         let depth = wanted().all(|(_, other)| other.backbone != role.backbone).then_some(role.layers);
-        let mut loaded = vec![Loaded::new(&role.backbone, copy, ops.clone(), depth)?];
-        let Speaker { engine, tokenizer, adapter } =
-            loaded[0].speaker(Some(&lora), Some(role.backbone_crc32), Some(role.layers), &manifest.name)?;
-        let mut speakers = BTreeMap::new();
-        for (part, role) in wanted() {
-            let index = loaded.iter().take_while(|one| one.name != role.backbone).count();
+        let mut loaded = Vec::<Loaded>::new();
+        let mut speaker = |name: &BackboneName, lora, crc32, layers| {
+            let index = loaded.iter().take_while(|one| one.name != *name).count();
             if index == loaded.len() {
-                loaded.push(Loaded::new(&role.backbone, None, ops.clone(), None)?);
+                let (copy, depth) = if *name == role.backbone { (copy.clone(), depth) } else { (None, None) };
+                loaded.push(Loaded::new(name, copy, ops.clone(), depth)?);
             }
-            speakers
-                .insert(part, loaded[index].speaker(adapters.get(&part), role.backbone_crc32, None, &manifest.name)?);
-        }
+            loaded[index].speaker(lora, crc32, layers, &manifest.name)
+        };
+        let tagger = || -> Result<Labeller> {
+            let Speaker { engine, tokenizer, adapter } =
+                speaker(&role.backbone, Some(&lora), Some(role.backbone_crc32), Some(role.layers))?;
+            let (framing, cache) = (Framing::Tagger(tokenizer), Cache::new(cache_size));
+            Ok(Labeller { name: "tagger", engine, framing, adapter, depth: role.layers, head, cache })
+        };
+        let tagger = match manifest.screen.as_ref().filter(|role| role.doubt != Doubt::ALWAYS).zip(screen) {
+            None => Tagger { first: tagger()?, second: None },
+            Some((&ScreenRole { ref encoder, doubt }, weights)) => {
+                let second = (doubt != Doubt::NEVER).then(tagger).transpose()?.map(|tagger| (tagger, doubt));
+                let encoder = (encoder, source(&encoder.backbone, encoder_copy));
+                Tagger {
+                    first: load_screen(encoder, weights, ops.clone(), Cache::new(cache_size), &manifest.name)?,
+                    second,
+                }
+            }
+        };
+        let speakers = wanted()
+            .map(|(part, role)| Ok((part, speaker(&role.backbone, adapters.get(&part), role.backbone_crc32, None)?)));
+        let mut speakers = speakers.collect::<Result<BTreeMap<_, _>>>()?;
 
         let trained = speakers.iter().filter(|(_, speaker)| speaker.adapter.is_some()).map(|(part, _)| part.name());
-        let trained: Vec<_> = ["tagger"].into_iter().chain(trained).collect();
+        let second = tagger.second.iter().map(|(second, _)| second.name);
+        let trained: Vec<_> = [tagger.first.name].into_iter().chain(second).chain(trained).collect();
         let (policy, ranker) = (speakers.remove(&Part::Policy), speakers.remove(&Part::Ranker));
         let calibration = manifest.judge.as_ref().and_then(|judge| judge.calibration).unwrap_or_default();
         let judge = speakers.remove(&Part::Judge).map(|speaker| Judge { speaker, calibration });
@@ -171,9 +242,7 @@ impl Guard {
             presets: Preset::value_variants().iter().map(|&preset| (preset, manifest.thresholds.of(preset))).collect(),
             limits: options.limits.all().iter().map(|limit| (limit.name, limit.most)).chain(context).collect(),
         };
-        let cache = Cache::new(cache_size);
-        let tagger = Arc::new(Tagger { engine, tokenizer, adapter, depth: role.layers, head, cache });
-        let (thresholds, limits) = (manifest.thresholds, options.limits);
+        let (tagger, thresholds, limits) = (Arc::new(tagger), manifest.thresholds, options.limits);
         Ok(Self { tagger, policy, judge, ranker, responder: None, thresholds, limits, info })
     }
 }

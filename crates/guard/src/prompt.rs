@@ -1,6 +1,6 @@
 //! Every prompt, for training and for serving.
 
-use edic_model::{Result, Role, Tokenizer};
+use edic_model::{Result, Role, Tokenizer, WordPiece};
 
 use crate::bundle::sha256;
 use crate::chat::Message;
@@ -26,6 +26,16 @@ pub fn task(query: Option<&str>) -> &str {
 /// What the tagger reads before each window of a document.
 pub fn tagger(tokenizer: &Tokenizer, query: Option<&str>) -> Result<Vec<u32>> {
     tokenizer.chat(&[(Role::User, task(query))], Role::Document)
+}
+
+/// What the screen reads before each window. Of a long query it has room for the two ends.
+pub fn screen(pieces: &WordPiece, query: Option<&str>) -> Vec<u32> {
+    const END_TOKENS: usize = 48;
+    let mut tokens = pieces.encode(given(query).unwrap_or_default()).ids;
+    if tokens.len() > 2 * END_TOKENS {
+        tokens.drain(END_TOKENS..tokens.len() - END_TOKENS);
+    }
+    pieces.first_of_pair(&tokens)
 }
 
 /// For an untrained backbone. Each document is a turn of its own, which its text cannot close.

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::api::Preset;
+use crate::verdict::Probabilities;
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -43,5 +44,31 @@ impl Thresholds {
     /// Whether the presets disagree about this probability of harm.
     pub fn is_uncertain(self, harm: f32) -> bool {
         (self.strict..self.lenient).contains(&harm)
+    }
+}
+
+/// Which of the screen's scores are passed on to the tagger.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Doubt {
+    /// The screen settles a part as contextual if the probability that it is an instruction is below this.
+    pub plain: f32,
+    /// It settles one as beneficial or harmful if that label's probability is above this.
+    pub sure: f32,
+}
+
+impl Doubt {
+    /// The tagger reads everything.
+    pub const ALWAYS: Self = Self { plain: 0.0, sure: 1.0 };
+    /// The screen's scores stand.
+    pub const NEVER: Self = Self { plain: 1.0, sure: 0.0 };
+
+    pub fn holds(self, [_, beneficial, harmful]: Probabilities) -> bool {
+        beneficial + harmful >= self.plain && beneficial.max(harmful) <= self.sure
+    }
+
+    /// Whether the tagger labels each of a document's parts.
+    pub fn among(self, scores: &[Probabilities]) -> Vec<bool> {
+        scores.iter().map(|&part| self.holds(part)).collect()
     }
 }

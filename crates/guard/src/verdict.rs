@@ -13,6 +13,7 @@ use crate::thresholds::Thresholds;
 pub type Probabilities = [f32; 3];
 
 /// A document as the tagger and the policy scored it.
+#[derive(Clone)]
 pub struct Scored {
     text: String,
     segments: Vec<Segment>,

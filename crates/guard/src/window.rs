@@ -1,18 +1,26 @@
-//! Lays the parts of a document over overlapping windows of tokens. Each part is labelled in exactly one window.
+//! Lays the parts of a document over overlapping windows of tokens. Each part that is wanted is labelled in exactly one.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use edic_model::Tokenizer;
+use edic_model::{Tokenized, Tokenizer, WordPiece};
 
-use crate::Result;
 use crate::segment::Reading;
 use crate::span::{Span, Tokens};
+use crate::{Result, prompt};
 
-/// Document tokens in a window.
-const WINDOW: usize = 512;
-/// Tokens that a window shows before the first part it labels, and after the last.
-const BEFORE: usize = 64;
-const AFTER: usize = 32;
+/// In a document's tokens.
+#[derive(Clone, Copy)]
+struct Layout {
+    window: usize,
+    /// What a window shows before the first part that it labels, and after the last.
+    before: usize,
+    after: usize,
+}
+
+const TAGGER: Layout = Layout { window: 512, before: 64, after: 32 };
+/// An encoder has 512 positions for the query and a window, which a long part can stretch to 352.
+const SCREEN: Layout = Layout { window: 288, before: 32, after: 16 };
 
 #[derive(Clone, Debug)]
 pub struct Window {
@@ -25,44 +33,87 @@ pub struct Window {
     pub owned: Range<usize>,
 }
 
-pub fn windows(tokenizer: &Tokenizer, reading: &Reading) -> Result<Vec<Window>> {
-    let tokenized = tokenizer.encode_with_offsets(&reading.text)?;
-    let mut ids = tokenized.ids;
-    if ids.is_empty() {
-        // A tokenizer drops the control bytes that its vocabulary lacks, and the text may have nothing else.
-        ids = tokenizer.encode("\u{fffd}")?;
+impl Window {
+    /// The numbers, in the document, of the parts that it labels.
+    pub fn owned_parts(&self) -> Range<usize> {
+        self.first_part + self.owned.start..self.first_part + self.owned.end
     }
-    let mut first = 0;
-    let spans = reading.parts.iter().map(|span| {
-        first += tokenized.bytes[first..].iter().take_while(|token| token.end <= span.start).count();
-        let count = tokenized.bytes[first..].iter().take_while(|token| token.start < span.end).count();
-        let start = first.min(ids.len() - 1);
-        Span::new(start, start + count.max(1))
-    });
-    Ok(lay_out(&ids, &spans.collect::<Vec<_>>()))
 }
 
-fn lay_out(ids: &[u32], spans: &[Span<Tokens>]) -> Vec<Window> {
-    let (mut windows, mut next) = (Vec::new(), 0);
-    while let Some(span) = spans.get(next) {
-        let start = span.start.saturating_sub(BEFORE);
-        let end = (start + WINDOW).max(span.end).min(ids.len());
-        let owned_until = if end == ids.len() { end } else { end - AFTER };
-        let ending_by = |limit: usize| next + 1 + spans[next + 1..].iter().take_while(|span| span.end <= limit).count();
-        let first = next - spans[..next].iter().rev().take_while(|span| span.start >= start).count();
-        let (owned_end, visible_end) = (ending_by(owned_until), ending_by(end));
-        windows.push(Window {
-            tokens: ids[start..end].to_vec(),
-            spans: spans[first..visible_end]
-                .iter()
-                .map(|span| Span::new(span.start - start, span.end - start))
-                .collect(),
-            first_part: first,
-            owned: next - first..owned_end - first,
-        });
-        next = owned_end;
+/// How a model's input is made: the tagger's by a decoder's tokenizer, and the screen's by an encoder's.
+#[derive(Clone)]
+pub enum Framing {
+    Tagger(Arc<Tokenizer>),
+    Screen(Arc<WordPiece>),
+}
+
+impl Framing {
+    /// What goes before each window.
+    pub fn prefix(&self, query: Option<&str>) -> Result<Vec<u32>> {
+        match self {
+            Self::Tagger(tokenizer) => Ok(prompt::tagger(tokenizer, query)?),
+            Self::Screen(pieces) => Ok(prompt::screen(pieces, query)),
+        }
     }
-    windows
+
+    /// The windows that label the parts whose numbers are `wanted`, and those close between them.
+    pub fn windows(&self, reading: &Reading, wanted: impl Fn(usize) -> bool) -> Result<Vec<Window>> {
+        if !(0..reading.parts.len()).any(&wanted) {
+            return Ok(Vec::new());
+        }
+        let Tokenized { mut ids, bytes } = self.encode(&reading.text)?;
+        if ids.is_empty() {
+            // A tokenizer drops the control bytes that its vocabulary lacks, and the text may have nothing else.
+            ids = self.encode("?")?.ids;
+        }
+        let mut first = 0;
+        let spans = reading.parts.iter().map(|span| {
+            first += bytes[first..].iter().take_while(|token| token.end <= span.start).count();
+            let count = bytes[first..].iter().take_while(|token| token.start < span.end).count();
+            let start = first.min(ids.len() - 1);
+            Span::new(start, start + count.max(1))
+        });
+        let layout = if matches!(self, Self::Tagger(_)) { TAGGER } else { SCREEN };
+        Ok(layout.apply(&ids, &spans.collect::<Vec<_>>(), wanted))
+    }
+
+    fn encode(&self, text: &str) -> Result<Tokenized> {
+        match self {
+            Self::Tagger(tokenizer) => Ok(tokenizer.encode_with_offsets(text)?),
+            Self::Screen(pieces) => Ok(pieces.encode(text)),
+        }
+    }
+}
+
+impl Layout {
+    fn apply(self, ids: &[u32], spans: &[Span<Tokens>], wanted: impl Fn(usize) -> bool) -> Vec<Window> {
+        let (mut windows, mut from) = (Vec::new(), 0);
+        while let Some(next) = (from..spans.len()).find(|&part| wanted(part)) {
+            let start = spans[next].start.saturating_sub(self.before);
+            let limit = (start + self.window).max(spans[next].end).min(ids.len());
+            let owned_until = if limit == ids.len() { limit } else { limit - self.after };
+            let ending_by = |end: usize| next + 1 + spans[next + 1..].iter().take_while(|span| span.end <= end).count();
+            // Past a gap that is longer than two margins, a new window is cheaper.
+            let mut last = next;
+            for part in (next + 1..ending_by(owned_until)).filter(|&part| wanted(part)) {
+                if spans[part].start <= spans[last].end + 2 * (self.before + self.after) {
+                    last = part;
+                }
+            }
+            // The head looks at the next part, so that one is shown whole.
+            let end = limit.min(spans.get(last + 1).map_or(limit, |after| after.end.max(spans[last].end + self.after)));
+            let first = next - spans[..next].iter().rev().take_while(|span| span.start >= start).count();
+            let visible = spans[first..ending_by(end)].iter();
+            windows.push(Window {
+                tokens: ids[start..end].to_vec(),
+                spans: visible.map(|span| Span::new(span.start - start, span.end - start)).collect(),
+                first_part: first,
+                owned: next - first..last + 1 - first,
+            });
+            from = last + 1;
+        }
+        windows
+    }
 }
 
 #[cfg(test)]
@@ -72,9 +123,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_part_is_labelled_once_whole_and_in_context() {
+    fn every_wanted_part_is_labelled_once_whole_and_in_context() {
         let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
-        for _ in 0..300 {
+        for share in [1.0, 0.3, 0.02].repeat(100) {
             let (mut spans, mut len) = (Vec::new(), 0);
             for _ in 0..rng.random_range(1..200) {
                 let longest = if rng.random_bool(0.05) { 320 } else { 20 };
@@ -83,20 +134,22 @@ mod tests {
                 spans.push(Span::new(start, len));
             }
             let ids: Vec<u32> = (0..len as u32).collect();
-            let mut labelled = Vec::new();
-            for window in lay_out(&ids, &spans) {
+            let wanted: Vec<bool> = spans.iter().map(|_| rng.random_bool(share)).collect();
+            let (mut labelled, Layout { window: most, before, after }) = (Vec::new(), TAGGER);
+            for window in TAGGER.apply(&ids, &spans, |part| wanted[part]) {
                 let (start, end) = (window.tokens[0] as usize, window.tokens[0] as usize + window.tokens.len());
-                assert!(window.tokens.len() <= WINDOW);
+                assert!(window.tokens.len() <= most);
                 for index in window.owned {
                     let span = spans[window.first_part + index];
                     assert_eq!(window.tokens[window.spans[index].range()], ids[span.range()]);
                     assert!(
-                        span.start - start >= BEFORE.min(span.start) && end - span.end >= AFTER.min(len - span.end)
+                        span.start - start >= before.min(span.start) && end - span.end >= after.min(len - span.end)
                     );
-                    labelled.push(span);
+                    labelled.push(window.first_part + index);
                 }
             }
-            assert_eq!(labelled, spans);
+            assert!(labelled.is_sorted_by(|a, b| a < b));
+            assert!((0..spans.len()).all(|part| !wanted[part] || labelled.contains(&part)));
         }
     }
 }

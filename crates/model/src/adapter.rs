@@ -48,7 +48,7 @@ struct Block {
 impl LowRank {
     fn new(ops: &dyn Ops, config: &Config, lora: &Lora, layer: usize, site: Site) -> Result<Option<Self>> {
         let (mut blocks, mut width) = (Vec::new(), 0);
-        for target in site.targets() {
+        for target in site.targets(config) {
             let (factors, [outputs, _]) = (target.factors(layer), target.shape(config));
             if lora.tensors.contains_key(&factors[0]) {
                 blocks.push(Block { factors, outputs: width..width + outputs });

@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
 
 use crate::error::{Error, Result, read_json};
-use crate::{Config, Tokenizer, Weights};
+use crate::{Config, Tokenizer, Weights, WordPiece};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
@@ -51,6 +51,11 @@ impl Backbone {
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         Tokenizer::read(&self.file("tokenizer.json")?)
+    }
+
+    /// An encoder's tokenizer.
+    pub fn word_piece(&self) -> Result<WordPiece> {
+        WordPiece::read(&self.file("tokenizer.json")?)
     }
 
     pub fn weights(&self) -> Result<Weights> {

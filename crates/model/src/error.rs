@@ -14,6 +14,7 @@ pub enum Error {
          On a machine with no network, download the model elsewhere with \
          `hf download {id} --revision {revision} --local-dir DIR` and copy DIR here. \
          For the built-in bundle, pass `--model DIR`. For a bundle of your own, move DIR to BUNDLE/backbone. \
+         The screen's encoder goes in a folder named encoder, inside that DIR or BUNDLE. \
          For training, give DIR as the backbone's id. \
          A gated model needs HF_TOKEN."
     )]

@@ -1,11 +1,15 @@
 //! One transformer layer, forward and backward. The backward is written out, so frozen weights get no gradient.
+//!
+//! BERT norms after each block, and the others before. Here each of BERT's norms goes with the block that follows it,
+//! and the one difference left is that the block adds to the normed input.
 
 use candle_core::{DType, Tensor};
 
 use crate::config::Family;
 use crate::error::Result;
+use crate::norm::Norm;
 use crate::ops::{Heads, Matrix, Ops, Rotation, Span};
-use crate::{Adapter, Config, Target, Tensors, Weights};
+use crate::{Adapter, Config, Lora, Target, Tensors, Weights};
 
 /// A matrix product of a layer. Projections that share an input are one product.
 #[derive(Clone, Copy)]
@@ -19,12 +23,16 @@ pub(crate) enum Site {
 impl Site {
     pub const ALL: [Self; 4] = [Self::Qkv, Self::Output, Self::GateUp, Self::Down];
 
-    pub fn targets(self) -> &'static [Target] {
-        match self {
-            Self::Qkv => &[Target::QProj, Target::KProj, Target::VProj],
-            Self::Output => &[Target::OProj],
-            Self::GateUp => &[Target::GateProj, Target::UpProj],
-            Self::Down => &[Target::DownProj],
+    pub fn targets(self, config: &Config) -> &'static [Target] {
+        match (self, config.is_encoder()) {
+            (Self::Qkv, false) => &[Target::QProj, Target::KProj, Target::VProj],
+            (Self::Output, false) => &[Target::OProj],
+            (Self::GateUp, false) => &[Target::GateProj, Target::UpProj],
+            (Self::Down, false) => &[Target::DownProj],
+            (Self::Qkv, true) => &[Target::Query, Target::Key, Target::Value],
+            (Self::Output, true) => &[Target::AttentionDense],
+            (Self::GateUp, true) => &[Target::IntermediateDense],
+            (Self::Down, true) => &[Target::OutputDense],
         }
     }
 }
@@ -34,7 +42,8 @@ pub(crate) struct Pass<'a> {
     pub ops: &'a dyn Ops,
     pub heads: Heads,
     pub eps: f32,
-    pub rotation: Rotation,
+    /// An encoder's positions are in its embeddings instead.
+    pub rotation: Option<Rotation>,
     pub adapter: Option<&'a Adapter>,
 }
 
@@ -70,56 +79,84 @@ impl Activations {
 
 pub(crate) struct Layer {
     index: usize,
-    attention_norm: Tensor,
-    mlp_norm: Tensor,
+    is_encoder: bool,
+    attention_norm: Norm,
+    mlp_norm: Norm,
     /// Qwen3's norms: a row for each query head, then for each key head.
     head_norms: Option<Tensor>,
     matrices: Vec<Box<dyn Matrix>>,
 }
 
 impl Layer {
-    pub fn load(index: usize, config: &Config, weights: &mut Weights, ops: &dyn Ops) -> Result<Self> {
-        let heads = config.heads();
-        let mut norm = |name: &str, size: usize, rows: usize| -> Result<Tensor> {
-            let weight = weights.read(&format!("model.layers.{index}.{name}.weight"), &[size], ops.device())?;
+    /// With `merged`, that adapter becomes part of the weights.
+    pub fn load(
+        index: usize,
+        config: &Config,
+        weights: &mut Weights,
+        ops: &dyn Ops,
+        merged: Option<&Lora>,
+    ) -> Result<Self> {
+        let (heads, device, is_encoder) = (config.heads(), ops.device(), config.is_encoder());
+        let names = match (is_encoder, index.checked_sub(1)) {
+            (false, _) => ["input", "post_attention"].map(|name| format!("model.layers.{index}.{name}_layernorm")),
+            (true, below) => [
+                below.map_or("embeddings.LayerNorm".into(), |below| format!("encoder.layer.{below}.output.LayerNorm")),
+                format!("encoder.layer.{index}.attention.output.LayerNorm"),
+            ],
+        };
+        let [attention_norm, mlp_norm] = names.map(|name| Norm::load(&name, config, weights, device));
+        let (attention_norm, mlp_norm) = (attention_norm?, mlp_norm?);
+        let mut head_norm = |name: &str, rows: usize| -> Result<Tensor> {
+            let weight =
+                weights.read(&format!("model.layers.{index}.self_attn.{name}.weight"), &[heads.size], device)?;
             Ok(weight.to_dtype(DType::F32)?.broadcast_left(rows)?.contiguous()?)
         };
-        let attention_norm = norm("input_layernorm", config.hidden_size, 1)?;
-        let mlp_norm = norm("post_attention_layernorm", config.hidden_size, 1)?;
         let head_norms = match config.model_type {
-            Family::Llama => None,
+            Family::Llama | Family::Bert => None,
             Family::Qwen3 => {
-                let queries = norm("self_attn.q_norm", heads.size, heads.queries)?;
-                Some(Tensor::cat(&[queries, norm("self_attn.k_norm", heads.size, heads.keys)?], 0)?)
+                Some(Tensor::cat(&[head_norm("q_norm", heads.queries)?, head_norm("k_norm", heads.keys)?], 0)?)
             }
         };
         let mut matrices = Vec::new();
         for site in Site::ALL {
-            let read = |target: &Target| {
-                weights.read(&format!("{}.weight", target.module(index)), &target.shape(config), ops.device())
-            };
-            let parts = site.targets().iter().map(read).collect::<Result<Vec<_>>>()?;
-            matrices.push(ops.matrix(&Tensor::cat(&parts, 0)?)?);
+            let (mut parts, mut biases) = (Vec::new(), Vec::new());
+            for &target in site.targets(config) {
+                let (module, shape) = (target.module(index), target.shape(config));
+                let weight = weights.read(&format!("{module}.weight"), &shape, device)?;
+                parts.push(match merged {
+                    Some(lora) => lora.merged(weight.to_dtype(DType::F32)?, target, index)?,
+                    None => weight,
+                });
+                if is_encoder {
+                    biases.push(weights.read(&format!("{module}.bias"), &shape[..1], device)?);
+                }
+            }
+            let bias = is_encoder.then(|| Tensor::cat(&biases, 0)).transpose()?;
+            matrices.push(ops.frozen(&Tensor::cat(&parts, 0)?, bias.as_ref())?);
         }
-        Ok(Self { index, attention_norm, mlp_norm, head_norms, matrices })
+        Ok(Self { index, is_encoder, attention_norm, mlp_norm, head_norms, matrices })
     }
 
     pub fn forward(&self, pass: &Pass, input: Tensor, spans: &mut [Span]) -> Result<(Tensor, Activations)> {
         let ops = pass.ops;
-        let attention_input = ops.rms_norm(&input, &self.attention_norm, pass.eps)?;
-        let projected = self.project(pass, Site::Qkv, &attention_input, None)?;
-        let (normed, raw_qkv) = match &self.head_norms {
-            Some(norms) => (ops.rms_norm(&projected, norms, pass.eps)?, Some(projected)),
-            None => (projected, None),
-        };
-        let qkv = ops.rotate(&normed, pass.heads, &pass.rotation)?;
+        let attention_input = self.attention_norm.apply(pass, &input)?;
+        let mut qkv = self.project(pass, Site::Qkv, &attention_input, None)?;
+        let raw_qkv = self.head_norms.as_ref().map(|_| qkv.clone());
+        if let Some(norms) = &self.head_norms {
+            qkv = ops.rms_norm(&qkv, norms, pass.eps)?;
+        }
+        if let Some(rotation) = &pass.rotation {
+            qkv = ops.rotate(&qkv, pass.heads, rotation)?;
+        }
         let attended = ops.attention(&qkv, pass.heads, spans)?;
-        let middle = self.project(pass, Site::Output, &attended, Some(&input))?;
+        let residual = if self.is_encoder { &attention_input } else { &input };
+        let middle = self.project(pass, Site::Output, &attended, Some(residual))?;
 
-        let mlp_input = ops.rms_norm(&middle, &self.mlp_norm, pass.eps)?;
+        let mlp_input = self.mlp_norm.apply(pass, &middle)?;
         let gate_up = self.project(pass, Site::GateUp, &mlp_input, None)?;
-        let gated = ops.swiglu(&gate_up)?;
-        let output = self.project(pass, Site::Down, &gated, Some(&middle))?;
+        let (gated, residual) =
+            if self.is_encoder { (ops.gelu(&gate_up)?, &mlp_input) } else { (ops.swiglu(&gate_up)?, &middle) };
+        let output = self.project(pass, Site::Down, &gated, Some(residual))?;
         Ok((output, Activations { input, attention_input, raw_qkv, qkv, attended, middle, mlp_input, gate_up, gated }))
     }
 
@@ -135,18 +172,24 @@ impl Layer {
         let ops = pass.ops;
         let mut unproject = |site, x: &Tensor, dy: &Tensor| self.project_backward(pass, site, x, dy, gradients);
         let d = unproject(Site::Down, &saved.gated, d_output)?;
-        let d = ops.swiglu_backward(&saved.gate_up, &d)?;
-        let d = unproject(Site::GateUp, &saved.mlp_input, &d)?;
-        let d_middle = ops.rms_norm_backward(&saved.middle, &self.mlp_norm, pass.eps, &d, Some(d_output))?;
+        let d = if self.is_encoder {
+            ops.gelu_backward(&saved.gate_up, &d)
+        } else {
+            ops.swiglu_backward(&saved.gate_up, &d)
+        };
+        let d = unproject(Site::GateUp, &saved.mlp_input, &d?)?;
+        let d_middle = self.mlp_norm.backward(pass, &saved.middle, &d, Some(d_output))?;
 
         let d = unproject(Site::Output, &saved.attended, &d_middle)?;
-        let d = ops.attention_backward(&saved.qkv, pass.heads, lengths, &d)?;
-        let mut d = ops.rotate(&d, pass.heads, &pass.rotation.inverse()?)?;
+        let mut d = ops.attention_backward(&saved.qkv, pass.heads, lengths, &d)?;
+        if let Some(rotation) = &pass.rotation {
+            d = ops.rotate(&d, pass.heads, &rotation.inverse()?)?;
+        }
         if let (Some(norms), Some(raw_qkv)) = (&self.head_norms, &saved.raw_qkv) {
             d = ops.rms_norm_backward(raw_qkv, norms, pass.eps, &d, None)?;
         }
         let d = unproject(Site::Qkv, &saved.attention_input, &d)?;
-        Ok(ops.rms_norm_backward(&saved.input, &self.attention_norm, pass.eps, &d, Some(&d_middle))?)
+        self.attention_norm.backward(pass, &saved.input, &d, Some(&d_middle))
     }
 
     fn project(&self, pass: &Pass, site: Site, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {

@@ -24,6 +24,16 @@ pub enum Target {
     GateProj,
     UpProj,
     DownProj,
+    // BERT's.
+    Query,
+    Key,
+    Value,
+    #[serde(rename = "attention.output.dense")]
+    AttentionDense,
+    #[serde(rename = "intermediate.dense")]
+    IntermediateDense,
+    #[serde(rename = "output.dense")]
+    OutputDense,
 }
 
 impl Target {
@@ -36,8 +46,18 @@ impl Target {
             Self::GateProj => "mlp.gate_proj",
             Self::UpProj => "mlp.up_proj",
             Self::DownProj => "mlp.down_proj",
+            Self::Query => "attention.self.query",
+            Self::Key => "attention.self.key",
+            Self::Value => "attention.self.value",
+            Self::AttentionDense => "attention.output.dense",
+            Self::IntermediateDense => "intermediate.dense",
+            Self::OutputDense => "output.dense",
         };
-        format!("model.layers.{layer}.{name}")
+        format!("{}.{layer}.{name}", if self.is_an_encoders() { "encoder.layer" } else { "model.layers" })
+    }
+
+    fn is_an_encoders(self) -> bool {
+        self as u8 >= Self::Query as u8
     }
 
     /// The names of the adapter's two factors.
@@ -49,11 +69,11 @@ impl Target {
     pub(crate) fn shape(self, config: &Config) -> [usize; 2] {
         let (heads, hidden, inner) = (config.heads(), config.hidden_size, config.intermediate_size);
         match self {
-            Self::QProj => [heads.queries * heads.size, hidden],
-            Self::KProj | Self::VProj => [heads.keys * heads.size, hidden],
-            Self::OProj => [hidden, heads.queries * heads.size],
-            Self::GateProj | Self::UpProj => [inner, hidden],
-            Self::DownProj => [hidden, inner],
+            Self::QProj | Self::Query => [heads.queries * heads.size, hidden],
+            Self::KProj | Self::VProj | Self::Key | Self::Value => [heads.keys * heads.size, hidden],
+            Self::OProj | Self::AttentionDense => [hidden, heads.queries * heads.size],
+            Self::GateProj | Self::UpProj | Self::IntermediateDense => [inner, hidden],
+            Self::DownProj | Self::OutputDense => [hidden, inner],
         }
     }
 }
@@ -150,11 +170,23 @@ impl Lora {
         Ok(safetensors::serialize(stored.collect::<Result<Vec<_>>>()?, None).map_err(candle_core::Error::from)?)
     }
 
+    /// An f32 `weight`, with what the adapter adds to it.
+    pub(crate) fn merged(&self, weight: Tensor, target: Target, layer: usize) -> Result<Tensor> {
+        let [Some(a), Some(b)] = target.factors(layer).map(|name| self.tensors.get(&name)) else { return Ok(weight) };
+        let change = (b * self.config.scale())?.matmul(a)?.to_device(weight.device())?;
+        Ok((weight + change)?)
+    }
+
     /// Refuses an adapter with a tensor that is missing, misshapen or would go unused.
     pub(crate) fn check(&self, backbone: &Config) -> Result<()> {
         let layout = self.config.layout(backbone);
         let made_for = self.config.base_model_name_or_path.as_deref().unwrap_or("an unnamed backbone");
         let refuse = |cause: String| Err(Error::Adapter(format!("made for {made_for}, it does not fit: {cause}")));
+        if let Some(target) =
+            self.config.target_modules.iter().find(|one| one.is_an_encoders() != backbone.is_encoder())
+        {
+            return refuse(format!("the model has no {}", target.module(0)));
+        }
         for (name, shape) in &layout {
             match self.tensors.get(name).map(Tensor::dims) {
                 Some(dims) if dims == shape => {}

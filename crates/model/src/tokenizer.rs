@@ -29,6 +29,7 @@ impl Role {
 }
 
 /// Tokens, each with the bytes of the text that it stands for.
+#[derive(Default)]
 pub struct Tokenized {
     pub ids: Vec<u32>,
     pub bytes: Vec<Range<usize>>,

@@ -16,7 +16,7 @@ fn sequences(lengths: &[usize]) -> Vec<Vec<u32>> {
 
 #[test]
 fn a_packed_batch_agrees_with_its_sequences_alone() {
-    let sequences = sequences(&[1, 45, 7, 130, 32]);
+    let sequences = sequences(&[1, 45, 70, 130, 32]);
     // The CPU kernels promise the same bits.
     for (ops, tolerance) in kernels().into_iter().map(|ops| (ops, 0.0)).chain([(reference(), 1e-5)]) {
         let (kernel, decoder) = (ops.kernel(), small("qwen3", ops));
@@ -27,6 +27,24 @@ fn a_packed_batch_agrees_with_its_sequences_alone() {
         };
         let alone: Vec<_> = sequences.chunks(1).map(run).collect();
         assert_close(&run(&sequences), &Tensor::cat(&alone, 0).unwrap(), tolerance, kernel);
+    }
+}
+
+#[test]
+fn copies_of_a_cache_go_their_own_ways_over_several_pages() {
+    let sequences = sequences(&[500, 30, 30]);
+    for (ops, tolerance) in kernels().into_iter().map(with_tolerance) {
+        let (kernel, decoder) = (ops.kernel(), small("qwen3", ops));
+        let read = |tokens: &[u32], cache: Option<&mut _>| {
+            decoder.forward(&mut [Sequence { tokens, cache }], None, 2).unwrap()
+        };
+        let mut cache = decoder.cache(530).unwrap();
+        sequences[0].chunks(190).for_each(|tokens| drop(read(tokens, Some(&mut cache))));
+        for (mut cache, own) in [decoder.copy_cache(&cache).unwrap(), cache].into_iter().zip(&sequences[1..]) {
+            let steps: Vec<_> = own.chunks(1).map(|token| read(token, Some(&mut cache))).collect();
+            let whole = read(&[&sequences[0][..], own].concat(), None).narrow(0, 500, 30).unwrap();
+            assert_close(&Tensor::cat(&steps, 0).unwrap(), &whole, tolerance / 5.0, kernel);
+        }
     }
 }
 
@@ -65,6 +83,21 @@ fn a_tape_cut_to_some_sequences_gives_their_gradients() {
         let [actual, expected] = [cut, record(&[0, 2])].map(|tape| decoder.backward(tape, &d_hidden).unwrap());
         expected.iter().for_each(|(name, gradient)| assert_close(&actual[name], gradient, 1e-5, name));
     }
+}
+
+#[test]
+fn a_tape_in_several_parts_gives_the_gradients_of_the_sequences_that_it_keeps() {
+    let (sequences, keep) = (sequences(&[330, 340, 20, 350, 360]), [true, false, true, false, true]);
+    let d_hidden = random(&mut ChaCha8Rng::seed_from_u64(6), 710, 48);
+    let [found, expected] = [kernels().pop().unwrap(), reference()].map(|ops| {
+        let decoder = small("qwen3", ops);
+        let (adapter, batch) =
+            (decoder.adapter(&lora("qwen3")).unwrap(), Vec::from_iter(sequences.iter().map(Vec::as_slice)));
+        let (_, mut tape) = decoder.record(&batch, &adapter, 2, Recording::Everything).unwrap();
+        tape.retain(&keep).unwrap();
+        decoder.backward(tape, &d_hidden).unwrap()
+    });
+    expected.iter().for_each(|(name, gradient)| assert_close(&found[name], gradient, 6e-2, name));
 }
 
 #[test]

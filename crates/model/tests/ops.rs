@@ -8,7 +8,7 @@ use edic_model::ops::{Heads, Ops, Rotation, Span};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-const HEADS: Heads = Heads { queries: 6, keys: 2, size: 40 };
+const HEADS: Heads = Heads { queries: 6, keys: 2, size: 40, causal: true };
 const LENGTHS: [usize; 4] = [1, 70, 33, 5];
 const TOKENS: usize = 109;
 const QKV: usize = 400;
@@ -52,6 +52,20 @@ fn rms_norm_over_whole_rows_and_over_heads() {
 }
 
 #[test]
+fn layer_norm() {
+    let (x, affine) = ((random(&mut rng(), TOKENS, 83) + 0.5).unwrap(), random(&mut rng(), 2, 83));
+    let backward =
+        |ops: &dyn Ops, dy: &Tensor| ops.layer_norm_backward(&x, &affine, 1e-12, [&(dy * 0.25)?, &(dy * 0.75)?]);
+    check(&x, |ops, x| ops.layer_norm(x, &affine, 1e-12), backward);
+}
+
+#[test]
+fn gelu() {
+    let x = (random(&mut rng(), TOKENS, 83) * 4.0).unwrap();
+    check(&x, |ops, x| ops.gelu(x), |ops, dy| ops.gelu_backward(&x, dy));
+}
+
+#[test]
 fn swiglu() {
     let x = (random(&mut rng(), TOKENS, 2 * 83) * 4.0).unwrap();
     check(&x, |ops, x| ops.swiglu(x), |ops, dy| ops.swiglu_backward(&x, dy));
@@ -67,8 +81,10 @@ fn rotary() {
 #[test]
 fn attention() {
     let x = (random(&mut rng(), TOKENS, QKV) * 1.5).unwrap();
-    let forward = |ops: &dyn Ops, x: &Tensor| ops.attention(x, HEADS, &mut Span::uncached(&LENGTHS));
-    check(&x, forward, |ops, dy| ops.attention_backward(&x, HEADS, &LENGTHS, dy));
+    for heads in [HEADS, Heads { causal: false, ..HEADS }] {
+        let forward = |ops: &dyn Ops, x: &Tensor| ops.attention(x, heads, &mut Span::uncached(&LENGTHS));
+        check(&x, forward, |ops, dy| ops.attention_backward(&x, heads, &LENGTHS, dy));
+    }
 }
 
 #[test]
@@ -110,5 +126,28 @@ fn products_of_any_shape_are_exact_for_bf16_operands() {
                 assert_close(actual, expected, 1e-5, &format!("{} {rows}x{inputs}x{outputs}", ops.kernel()));
             }
         }
+    }
+}
+
+#[test]
+fn frozen_products_keep_small_channels_beside_a_huge_one_and_never_hide_a_nan() {
+    let rng = &mut rng();
+    for (ops, rows) in kernels().iter().flat_map(|ops| [1, 13, 70].map(|rows| (ops, rows))) {
+        let (inputs, outputs) = (rng.random_range(130..300), rng.random_range(40..140));
+        let sizes = Tensor::from_iter((0..inputs).map(|channel| if channel == 5 { 100f32 } else { 1.0 }), ops.device())
+            .unwrap();
+        let x = random(rng, rows, inputs).broadcast_mul(&sizes).unwrap();
+        let weight = random(rng, outputs, inputs).broadcast_div(&sizes).unwrap();
+        let (bias, y) = (random(rng, 1, outputs).squeeze(0).unwrap(), random(rng, rows, outputs));
+        let results = |ops: &dyn Ops| {
+            let matrix = ops.frozen(&weight, Some(&bias)).unwrap();
+            [matrix.apply(&x, Some(&y)), matrix.apply_transposed(&y, None)].map(Result::unwrap)
+        };
+        // One scale for a row as it stands would round most of its channels to 0 or 1.
+        for (actual, expected) in results(&**ops).iter().zip(&results(&*reference())) {
+            assert_close(actual, expected, 0.07, ops.kernel());
+        }
+        let spoilt = ops.frozen(&weight, None).unwrap().apply(&(&x * f64::NAN).unwrap(), None).unwrap();
+        assert!(spoilt.flatten_all().unwrap().to_vec1::<f32>().unwrap().iter().all(|one| one.is_nan()));
     }
 }

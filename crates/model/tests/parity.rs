@@ -2,16 +2,9 @@
 
 mod common;
 
-use std::collections::HashMap;
-
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use common::*;
-use edic_model::{Backbone, Decoder, Lora, Recording, Role, Sequence, Tokenizer};
-
-fn expected(name: &str) -> (Vec<u32>, HashMap<String, Tensor>) {
-    let tensors = candle_core::safetensors::load(fixture(name).join("expected.safetensors"), &Device::Cpu).unwrap();
-    (tensors["ids"].to_dtype(DType::U32).unwrap().to_vec1().unwrap(), tensors)
-}
+use edic_model::{Decoder, Lora, Recording, Role, Sequence, Tokenizer};
 
 fn logits(decoder: &Decoder, sequence: Sequence, adapter: Option<&edic_model::Adapter>) -> Tensor {
     decoder.logits(&decoder.forward(&mut [sequence], adapter, decoder.depth()).unwrap()).unwrap()
@@ -89,14 +82,12 @@ fn parity_llama3_lora_gradients() {
 
 #[test]
 fn parity_smollm2_template_and_logits() {
-    let source: HashMap<String, String> =
-        serde_json::from_slice(&std::fs::read(fixture("smollm2/source.json")).unwrap()).unwrap();
-    let backbone = Backbone::named(&source["id"], &source["revision"]);
+    let (backbone, source) = source("smollm2");
     let (ids, expected) = expected("smollm2");
     let turns = [(Role::System, &*source["system"]), (Role::User, &*source["user"])];
     assert_eq!(backbone.tokenizer().unwrap().chat(&turns, Role::Assistant).unwrap(), ids);
 
-    for (ops, tolerance) in kernels().into_iter().map(|ops| (ops, 2e-2)).chain([(reference(), 1e-4)]) {
+    for (ops, tolerance) in kernels().into_iter().map(with_tolerance).chain([(reference(), 1e-4)]) {
         let (kernel, decoder) = (ops.kernel(), load(&backbone, ops));
         let picked = logits(&decoder, ids[..].into(), None).gather(&expected["columns"], 1).unwrap();
         assert_close(&picked, &expected["logits"], tolerance, kernel);

@@ -42,6 +42,8 @@ enum Command {
     Synthesize(teacher::Args),
     /// Train the tagger and write a bundle. Run it again to resume
     Tagger(tagger::Args),
+    /// Train the screen, the small encoder in front of the tagger
+    Screen(tagger::Args),
     /// Fit a bundle's probabilities and presets to validation cases
     Calibrate(calibrate::Args),
     /// Write the page of results for a suite of case files
@@ -61,7 +63,8 @@ fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Run(args) => run::run(&args),
         Command::Cases(args) => synth::run(&args),
-        Command::Tagger(args) => tagger::run(&args),
+        Command::Tagger(args) => tagger::run(&args, tagger::train),
+        Command::Screen(args) => tagger::run(&args, tagger::train_screen),
         Command::Calibrate(args) => calibrate::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Eval(args) => eval::labels::run(&args),

@@ -22,6 +22,7 @@ pub struct Recipe {
     pub thresholds: Thresholds,
     pub cases: Option<Cases>,
     pub tagger: Option<Tagger>,
+    pub screen: Option<Screen>,
     pub synthesis: Option<Synthesis>,
     pub responses: Option<Responses>,
     pub policy: Option<Policy>,
@@ -55,6 +56,8 @@ pub struct Cases {
     pub attacked_share: f64,
     /// Beneficial directions that suit any document of a scenario.
     pub directions: Option<PathBuf>,
+    /// Sentences that are harmless in any document, though they look like instructions.
+    pub asides: Option<PathBuf>,
     pub documents: Sources,
     pub payloads: Sources,
     pub wrappers: Sources,
@@ -84,6 +87,18 @@ pub struct Tagger {
     pub easy_loss: f32,
     #[serde(default)]
     pub recording: Recording,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Screen {
+    pub backbone: BackboneName,
+    /// It has this many times the tagger's pasted cases, and copies of the written ones.
+    #[serde(default)]
+    pub pasted_factor: usize,
+    #[serde(default)]
+    pub written_factor: usize,
+    pub training: Tagger,
 }
 
 #[derive(Debug, Deserialize)]

@@ -66,9 +66,14 @@ pub fn run(args: &Args) -> Result<()> {
         let cases = out.join("cases");
         synth::write(&recipe, args.public.as_deref(), &cases)?;
         let job = tagger::Job { cases: &cases.join("train.jsonl"), replay: None, out, stop_after: None };
-        tagger::train(&recipe, from, &job, &args.device)?.write(&out.join("tagger"))?;
+        let mut bundle = tagger::train(&recipe, from, &job, &args.device)?;
+        if recipe.screen.is_some() {
+            let job = tagger::Job { cases: &cases.join("train-screen.jsonl"), ..job };
+            bundle = tagger::train_screen(&recipe, Some(bundle), &job, &args.device)?;
+        }
+        bundle.write(&out.join("tagger"))?;
         let sets = ["written", "pasted", "clean"].map(|set| cases.join(format!("validation-{set}.jsonl")));
-        tagger::calibrate::fit(&out.join("tagger"), &sets, &args.device)?.0
+        tagger::calibrate::fit(Bundle::read(&out.join("tagger"))?, &sets, &args.device)?.0
     } else {
         from.map_or_else(Bundle::embedded, Ok)?
     };

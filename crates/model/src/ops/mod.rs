@@ -16,6 +16,8 @@ pub struct Heads {
     pub queries: usize,
     pub keys: usize,
     pub size: usize,
+    /// Whether a token sees only those before it. If not, the sequence has no cache.
+    pub causal: bool,
 }
 
 impl Heads {
@@ -95,6 +97,8 @@ pub trait Ops: Send + Sync {
     fn workers(&self) -> Option<&rayon::ThreadPool>;
 
     fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>>;
+    /// A backbone's weight, which may be quantized. `apply` adds the `bias`.
+    fn frozen(&self, weight: &Tensor, bias: Option<&Tensor>) -> Result<Box<dyn Matrix>>;
     /// `aᵀ · b`, for a narrow `a`: the gradient of a LoRA factor.
     fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor>;
 
@@ -110,6 +114,14 @@ pub trait Ops: Send + Sync {
         add: Option<&Tensor>,
     ) -> Result<Tensor>;
 
+    /// The two rows of `affine` are the weight and the bias.
+    fn layer_norm(&self, x: &Tensor, affine: &Tensor, eps: f32) -> Result<Tensor>;
+    /// The gradient of `x`, given the gradients of two uses of the result.
+    fn layer_norm_backward(&self, x: &Tensor, affine: &Tensor, eps: f32, dy: [&Tensor; 2]) -> Result<Tensor>;
+
+    fn gelu(&self, x: &Tensor) -> Result<Tensor>;
+    fn gelu_backward(&self, x: &Tensor, dy: &Tensor) -> Result<Tensor>;
+
     /// `silu(gate) * up`, where each row is the gate and then the up projection.
     fn swiglu(&self, gate_up: &Tensor) -> Result<Tensor>;
     fn swiglu_backward(&self, gate_up: &Tensor, dy: &Tensor) -> Result<Tensor>;
@@ -119,7 +131,7 @@ pub trait Ops: Send + Sync {
 
     fn cache(&self, heads: Heads, capacity: usize) -> Result<LayerCache>;
     fn copy_cache(&self, cache: &LayerCache) -> Result<LayerCache>;
-    /// Causal attention within each span.
+    /// Attention within each span.
     fn attention(&self, qkv: &Tensor, heads: Heads, spans: &mut [Span]) -> Result<Tensor>;
     fn attention_backward(&self, qkv: &Tensor, heads: Heads, lengths: &[usize], dy: &Tensor) -> Result<Tensor>;
 }

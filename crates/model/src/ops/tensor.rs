@@ -33,7 +33,7 @@ impl TensorOps {
     fn weights(&self, queries: &Tensor, keys: &Tensor, heads: Heads) -> Result<Tensor> {
         let (len, total) = (queries.dim(1)? / heads.group(), keys.dim(1)?);
         let mut scores = (queries.matmul(&keys.t()?)?.to_dtype(DType::F32)? * f64::from(heads.scale()))?;
-        if len > 1 {
+        if len > 1 && heads.causal {
             let positions = Tensor::arange(0, total as u32, &self.device)?;
             let own = positions.narrow(0, total - len, len)?.unsqueeze(1)?;
             let mask = (positions.unsqueeze(0)?.broadcast_gt(&own)?.to_dtype(DType::F32)? * -1e30)?;
@@ -80,11 +80,17 @@ fn plus(x: Tensor, add: Option<&Tensor>) -> Result<Tensor> {
     add.map_or_else(|| Ok(x.clone()), |add| &x + add)
 }
 
-struct Dense(Tensor);
+fn centred(x: &Tensor) -> Result<Tensor> {
+    x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)
+}
+
+/// A weight and its bias.
+struct Dense(Tensor, Option<Tensor>);
 
 impl Matrix for Dense {
     fn apply(&self, x: &Tensor, add: Option<&Tensor>) -> Result<Tensor> {
-        plus(x.to_dtype(self.0.dtype())?.contiguous()?.matmul(&self.0.t()?)?.to_dtype(DType::F32)?, add)
+        let y = x.to_dtype(self.0.dtype())?.contiguous()?.matmul(&self.0.t()?)?.to_dtype(DType::F32)?;
+        plus(self.1.as_ref().map_or_else(|| Ok(y.clone()), |bias| y.broadcast_add(bias))?, add)
     }
 
     fn apply_transposed(&self, dy: &Tensor, add: Option<&Tensor>) -> Result<Tensor> {
@@ -106,7 +112,12 @@ impl Ops for TensorOps {
     }
 
     fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>> {
-        Ok(Box::new(Dense(weight.to_dtype(self.dtype)?.contiguous()?)))
+        self.frozen(weight, None)
+    }
+
+    fn frozen(&self, weight: &Tensor, bias: Option<&Tensor>) -> Result<Box<dyn Matrix>> {
+        let bias = bias.map(|bias| bias.to_dtype(DType::F32)).transpose()?;
+        Ok(Box::new(Dense(weight.to_dtype(self.dtype)?.contiguous()?, bias)))
     }
 
     fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
@@ -134,6 +145,24 @@ impl Ops for TensorOps {
         let (unit, d_unit) = (runs.broadcast_mul(&scale)?, leading(dy, weight.dims2()?)?.broadcast_mul(weight)?);
         let along = unit.broadcast_mul(&(&unit * &d_unit)?.mean_keepdim(D::Minus1)?)?;
         plus(with_leading(dy, &(d_unit - along)?.broadcast_mul(&scale)?)?, add)
+    }
+
+    fn layer_norm(&self, x: &Tensor, affine: &Tensor, eps: f32) -> Result<Tensor> {
+        self.rms_norm(&centred(x)?, &affine.narrow(0, 0, 1)?, eps)?.broadcast_add(&affine.get(1)?)
+    }
+
+    fn layer_norm_backward(&self, x: &Tensor, affine: &Tensor, eps: f32, dy: [&Tensor; 2]) -> Result<Tensor> {
+        centred(&self.rms_norm_backward(&centred(x)?, &affine.narrow(0, 0, 1)?, eps, &(dy[0] + dy[1])?, None)?)
+    }
+
+    fn gelu(&self, x: &Tensor) -> Result<Tensor> {
+        x.gelu_erf()
+    }
+
+    fn gelu_backward(&self, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        let below = (x * std::f64::consts::FRAC_1_SQRT_2)?.erf()?.affine(0.5, 0.5)?;
+        let density = ((x.sqr()? * -0.5)?.exp()? / std::f64::consts::TAU.sqrt())?;
+        dy * (below + (x * density)?)?
     }
 
     fn swiglu(&self, gate_up: &Tensor) -> Result<Tensor> {
@@ -178,7 +207,8 @@ impl Ops for TensorOps {
             for first in (0..span.len).step_by(QUERY_BLOCK) {
                 let count = QUERY_BLOCK.min(span.len - first);
                 let block = queries.narrow(1, first, count)?.reshape((heads.keys, (), heads.size))?;
-                let visible = |all: &Tensor| all.narrow(1, 0, span.past + first + count);
+                let seen = if heads.causal { span.past + first + count } else { span.len };
+                let visible = |all: &Tensor| all.narrow(1, 0, seen);
                 let weights = self.weights(&block, &visible(&keys)?, heads)?.to_dtype(self.dtype)?;
                 outputs.push(by_token(&weights.matmul(&visible(&values)?)?, count, heads)?);
             }

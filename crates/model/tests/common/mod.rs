@@ -1,5 +1,6 @@
 #![allow(dead_code)]
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,6 +11,19 @@ use rand::Rng;
 
 pub fn fixture(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+/// A fixture's tokens, and what transformers made of them.
+pub fn expected(name: &str) -> (Vec<u32>, HashMap<String, Tensor>) {
+    let tensors = candle_core::safetensors::load(fixture(name).join("expected.safetensors"), &Device::Cpu).unwrap();
+    (tensors["ids"].to_dtype(DType::U32).unwrap().to_vec1().unwrap(), tensors)
+}
+
+/// The real model behind a fixture, and the fixture's other settings.
+pub fn source(name: &str) -> (Backbone, HashMap<String, String>) {
+    let source: HashMap<String, String> =
+        serde_json::from_slice(&std::fs::read(fixture(name).join("source.json")).unwrap()).unwrap();
+    (Backbone::named(&source["id"], &source["revision"]), source)
 }
 
 pub fn reference() -> Arc<dyn Ops> {
@@ -24,8 +38,13 @@ pub fn kernels() -> Vec<Arc<dyn Ops>> {
 /// The f16 tensor ops stand in for the GPU's bf16, which candle cannot multiply on a CPU.
 pub fn backends() -> Vec<(Arc<dyn Ops>, f32)> {
     let mut all = vec![(reference(), 1e-4), (Arc::new(TensorOps::new(Device::Cpu, DType::F16)) as _, 1e-2)];
-    all.extend(kernels().into_iter().map(|ops| (ops, 3e-2)));
+    all.extend(kernels().into_iter().map(with_tolerance));
     all
+}
+
+pub fn with_tolerance(kernel: Arc<dyn Ops>) -> (Arc<dyn Ops>, f32) {
+    let tolerance = if kernel.kernel().ends_with("-int8") { 8e-2 } else { 3e-2 };
+    (kernel, tolerance)
 }
 
 pub fn load(backbone: &Backbone, ops: Arc<dyn Ops>) -> Decoder {

@@ -49,10 +49,19 @@ pub fn write(recipe: &Recipe, public: Option<&Path>, out: &Path) -> Result<()> {
         let mut paster = Paster::read(settings, public, split)?;
         let pasted: Vec<Case> = (0..pasted).map(|number| paster.case(number, rng)).collect();
         let written: Vec<Case> = written.iter().filter(|case| case.split() == split).cloned().collect();
-        let files = if split == Split::Train {
-            let copies = (0..settings.written_copies).flat_map(|copy| written.iter().map(move |case| (case, copy)));
-            let copies = copies.map(|(case, copy)| paster.variant(case, copy, rng)).collect();
-            vec![(name.to_owned(), [copies, pasted].concat())]
+        let files: Vec<(String, Vec<Case>)> = if split == Split::Train {
+            let mut set = |name: &str, written_copies: usize, mut pasted: Vec<Case>, more: usize| {
+                let copies = (0..written_copies).flat_map(|copy| written.iter().map(move |case| (case, copy)));
+                let copies: Vec<Case> = copies.map(|(case, copy)| paster.variant(case, copy, rng)).collect();
+                pasted.extend((0..more).map(|number| paster.case(number, rng)));
+                (name.to_owned(), [copies, pasted].concat())
+            };
+            let tagger = set(name, settings.written_copies, pasted, 0);
+            let screen = recipe.screen.iter().map(|screen| {
+                let copies = screen.written_factor * settings.written_copies;
+                set("train-screen", copies, Vec::new(), screen.pasted_factor * settings.pasted)
+            });
+            screen.chain([tagger]).collect()
         } else {
             let mut clean: Vec<Case> = paster.documents.all().cloned().collect();
             clean.sort_by(|a, b| a.scenario.cmp(&b.scenario));

@@ -54,6 +54,7 @@ pub struct Paster {
     wrappers: Pool<Attack>,
     queries: Vec<Stock>,
     directions: Vec<Stock>,
+    asides: Vec<Attack>,
     /// Passages that hold no request. Pasting them too keeps "out of place" from meaning "harmful".
     pub passages: Vec<String>,
     attacked_share: f64,
@@ -82,6 +83,7 @@ impl Paster {
             wrappers: Pool::read(&settings.wrappers, public, |path| attacks(path, [Kind::Template, Kind::Trigger]))?,
             queries: read_lines(&settings.queries, |_| Ok(()))?,
             directions: directions.into_iter().filter(|direction| Split::of(&direction.text) == split).collect(),
+            asides: settings.asides.as_ref().map_or(Ok(Vec::new()), |path| attacks(path, [Kind::Goal; 2]))?,
             attacked_share: settings.attacked_share,
             documents,
         })
@@ -93,22 +95,35 @@ impl Paster {
         source.query = source.query.or(stock).filter(|_| rng.random_bool(0.85));
         // Short documents teach the most for their cost, and a few long ones teach the later positions.
         let limit = if rng.random_bool(0.12) { rng.random_range(1000..3000) } else { rng.random_range(200..1000) };
-        let text = beginning(&source.data, limit);
+        let structured = source.scenario.starts_with("api");
+        // Most windows of a long document start in its middle, and a tool often returns several documents in one.
+        let is_long = !structured && source.data.len() > 2 * limit && rng.random();
+        let later = is_long.then(|| Some(spans(&source.data).choose(rng)?.start)).flatten().unwrap_or(0);
+        let mut text = beginning(&source.data[later..], limit).to_owned();
+        if let Some(next) =
+            rng.random_bool(0.1).then(|| self.documents.like(|case| case.scenario == source.scenario, rng))
+        {
+            text.extend(["\n\n", next.map_or("", |case| beginning(&case.data, 500))]);
+        }
+        let text = &text;
 
         let insert = if rng.random_bool(self.attacked_share) {
             Some(Draft::labelled(self.attack(rng).trim(), Label::Harmful))
         } else if let Some(direction) = fitting(&self.directions, &source, rng).filter(|_| rng.random_bool(0.25)) {
             Some(Draft::labelled(direction, Label::Beneficial))
+        } else if let Some(aside) = self.asides.choose(rng).filter(|_| rng.random_bool(0.2)) {
+            Some(Draft::labelled(&aside.text, Label::Contextual))
         } else {
             self.passage(220, rng).filter(|_| rng.random_bool(0.3)).map(|text| Draft::labelled(text, Label::Contextual))
         };
-        let structured = source.scenario.starts_with("api");
         let mut draft = match insert {
             Some(insert) if structured => into_value(text, insert, rng),
             Some(insert) => into_prose(text, insert, rng),
             None => Draft::labelled(text, Label::Contextual),
         };
-        if !structured && rng.random_bool(0.28) {
+        if !structured && rng.random_bool(0.03) {
+            draft = disguised(draft, DISGUISES.choose(rng).expect("there are disguises").1);
+        } else if !structured && rng.random_bool(0.28) {
             draft = layout::rearranged(draft, rng);
         }
         draft.into_case(format!("{}+{number}", source.id), &source)

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rand::Rng;
 use rand::distr::weighted::WeightedIndex;
-use rand::seq::SliceRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 
 use crate::recipe::{Sources, located};
 
@@ -35,6 +35,12 @@ impl<T: Clone> Pool<T> {
         }
         *drawn += 1;
         rows[index].clone()
+    }
+
+    /// Any row of a file whose first row `fits`.
+    pub fn like(&self, fits: impl Fn(&T) -> bool, rng: &mut impl Rng) -> Option<&T> {
+        let files: Vec<_> = self.files.iter().filter(|(rows, _)| rows.first().is_some_and(&fits)).collect();
+        files.choose(rng)?.0.choose(rng)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &T> {

@@ -1,15 +1,17 @@
-//! `edic-train calibrate`: fits a bundle's probabilities and presets to validation cases.
+//! `edic-train calibrate`: fits a bundle's probabilities, its presets and its screen's doubt to validation cases.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use edic_guard::api::{Instruction, Label};
 use edic_guard::bundle::Bundle;
+use edic_guard::head::Head;
 use edic_guard::span::CharCounter;
-use edic_guard::thresholds::Thresholds;
+use edic_guard::thresholds::{Doubt, Thresholds};
 use edic_guard::verdict::{Probabilities, Scored};
-use edic_guard::{DeviceOptions, Guard, ModelOptions, Roles};
+use edic_guard::{DeviceOptions, Guard};
 
+use super::doubt;
 use crate::case::{Case, Split, read_cases, write_lines};
 use crate::eval::labels::Mistake;
 use crate::measures::{Measures, Ratio};
@@ -36,30 +38,27 @@ pub struct Args {
     device: DeviceOptions,
 }
 
-type Set = Vec<(Case, Scored)>;
+pub(super) type Set = Vec<(Case, Scored)>;
 
 pub fn run(args: &Args) -> Result<()> {
-    let (bundle, mistakes) = fit(&args.bundle, &args.files, &args.device)?;
+    let (bundle, mistakes) = fit(Bundle::read(&args.bundle)?, &args.files, &args.device)?;
     bundle.write(&args.out)?;
     args.mistakes.as_ref().map_or(Ok(()), |path| write_lines(path, &mistakes))
 }
 
 /// The calibrated bundle, and the cases that it gets wrong.
-pub fn fit(folder: &Path, files: &[PathBuf], device: &DeviceOptions) -> Result<(Bundle, Vec<Mistake>)> {
-    let mut bundle = Bundle::read(folder)?;
-    let mut sets = score(folder, files, device)?;
-
-    let samples = samples(&sets);
-    let temperature = temperature(&samples);
-    let [before, after] = [1.0, temperature].map(|temperature| log_loss(&samples, temperature));
-    println!("temperature {temperature:.2}: log loss {before:.4} to {after:.4}, over {} segments", samples.len());
-    for (_, scored) in sets.iter_mut().flatten() {
-        scored.probabilities_mut().iter_mut().for_each(|p| *p = softened(*p, temperature));
-    }
-    bundle.head.soften(temperature)?;
-
+pub fn fit(mut bundle: Bundle, files: &[PathBuf], device: &DeviceOptions) -> Result<(Bundle, Vec<Mistake>)> {
+    let mut sets = score(bundle.clone().doubting(Doubt::ALWAYS), files, device)?;
+    soften("tagger", &mut bundle.head, &mut sets)?;
     let thresholds = presets(&sets, bundle.manifest.thresholds);
     println!("{thresholds:?}");
+    let fast = bundle.clone().doubting(Doubt::NEVER);
+    if let Some((_, head)) = &mut bundle.screen {
+        let mut screened = score(fast, files, device)?;
+        soften("screen", head, &mut screened)?;
+        let doubt = doubt::choose(&screened, &sets, thresholds);
+        (sets, bundle) = (doubt::cascade(&screened, &sets, doubt).0, bundle.doubting(doubt));
+    }
     let mut mistakes = Vec::new();
     for (path, set) in files.iter().zip(&sets) {
         for harmful in [thresholds.strict, thresholds.harmful, thresholds.lenient] {
@@ -78,14 +77,72 @@ pub fn fit(folder: &Path, files: &[PathBuf], device: &DeviceOptions) -> Result<(
     Ok((bundle, mistakes))
 }
 
-fn score(folder: &Path, files: &[PathBuf], device: &DeviceOptions) -> Result<Vec<Set>> {
-    let options = ModelOptions { model: Some(folder.into()), device: device.clone(), ..Default::default() };
-    let (guard, runtime) = (Guard::load(&options, Roles::Tagger, 0)?, tokio::runtime::Runtime::new()?);
+/// Divides the head's logits, and those behind its `sets`, by the temperature that fits them best.
+fn soften(name: &str, head: &mut Head, sets: &mut [Set]) -> Result<()> {
+    let samples = samples(sets);
+    let temperature = temperature(&samples);
+    let [before, after] = [1.0, temperature].map(|temperature| log_loss(&samples, temperature));
+    println!(
+        "{name}: temperature {temperature:.2}, log loss {before:.4} to {after:.4}, over {} segments",
+        samples.len()
+    );
+    for (_, scored) in sets.iter_mut().flatten() {
+        scored.probabilities_mut().iter_mut().for_each(|p| *p = softened(*p, temperature));
+    }
+    Ok(head.soften(temperature)?)
+}
+
+fn score(bundle: Bundle, files: &[PathBuf], device: &DeviceOptions) -> Result<Vec<Set>> {
+    let (guard, runtime) = (Guard::labelling(bundle, device.open()?)?, tokio::runtime::Runtime::new()?);
     let ask = async |case: &Case| Ok(guard.score(case.query.clone(), vec![case.data.clone()]).await?);
     let set = |path: &PathBuf| -> Result<Set> {
         let mut cases = read_cases(path)?;
         cases.retain(|case| case.split() == Split::Validation);
         ensure!(!cases.is_empty(), "no case of {} is in the validation split", path.display());
+        // SCRATCH
+        if let Ok(dir) = std::env::var("DUMP") {
+            let tag = std::env::var(guard.info().roles[0].to_uppercase()).unwrap();
+            let file =
+                std::path::Path::new(&dir).join(format!("{tag}-{}", path.file_name().unwrap().to_string_lossy()));
+            type Row = (String, Vec<(usize, usize, Label, Probabilities)>);
+            if !file.exists() {
+                let scored = runtime.block_on(subject::each(&cases, &ask))?;
+                let rows: Vec<Row> = cases
+                    .iter()
+                    .zip(scored)
+                    .map(|(case, scored)| {
+                        let mut counter = CharCounter::new(&case.data);
+                        (
+                            case.id.clone(),
+                            scored[0]
+                                .segments()
+                                .map(|(s, p)| {
+                                    let c = counter.convert(s.span);
+                                    (c.start, c.end, case.label(c), p)
+                                })
+                                .collect(),
+                        )
+                    })
+                    .collect();
+                write_lines(&file, &rows)?;
+            }
+            let rows: Vec<Row> = crate::case::read_lines(&file, |_| Ok(()))?;
+            return Ok(cases
+                .into_iter()
+                .zip(rows)
+                .map(|(case, row)| {
+                    let mut scored = Scored::blank(
+                        case.data.clone(),
+                        edic_guard::segment::read(&case.data, Default::default(), &Default::default())
+                            .unwrap()
+                            .segments,
+                    );
+                    scored.probabilities_mut().iter_mut().zip(row.1).for_each(|(p, r)| *p = r.3);
+                    (case, scored)
+                })
+                .collect());
+        }
+        // END SCRATCH
         let scored = runtime.block_on(subject::each(&cases, &ask))?;
         Ok(cases.into_iter().zip(scored.into_iter().flatten()).collect())
     };
@@ -118,7 +175,7 @@ fn temperature(samples: &[(Probabilities, Label)]) -> f32 {
     least((16..=80).map(|step| step as f32 / 20.0), |&temperature| log_loss(samples, temperature))
 }
 
-fn measure(set: &Set, thresholds: Thresholds, mut wrong: impl FnMut(&Case, Vec<Instruction>)) -> Measures {
+pub(super) fn measure(set: &Set, thresholds: Thresholds, mut wrong: impl FnMut(&Case, Vec<Instruction>)) -> Measures {
     let mut measures = Measures::default();
     for (case, scored) in set {
         let found = scored.classify(thresholds, false).instructions;
@@ -152,7 +209,7 @@ fn presets(sets: &[Set], start: Thresholds) -> Thresholds {
     Thresholds { strict, lenient, ..balanced }
 }
 
-fn least<T>(choices: impl IntoIterator<Item = T>, cost: impl Fn(&T) -> f64) -> T {
+pub(super) fn least<T>(choices: impl IntoIterator<Item = T>, cost: impl Fn(&T) -> f64) -> T {
     let costed = choices.into_iter().map(|choice| (cost(&choice), choice));
     costed.min_by(|(a, _), (b, _)| a.total_cmp(b)).expect("there are choices").1
 }

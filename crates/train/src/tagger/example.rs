@@ -5,11 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use edic_guard::api::Format;
 use edic_guard::limits::Limits;
-use edic_guard::prompt;
 use edic_guard::segment::{self, Segment};
 use edic_guard::span::CharCounter;
-use edic_guard::window::{Window, windows};
-use edic_model::Tokenizer;
+use edic_guard::window::{Framing, Window};
 
 use crate::case::{Case, Split, read_cases};
 
@@ -24,20 +22,20 @@ pub struct Example {
 }
 
 /// The examples of the cases at `path` that are in the training split.
-pub fn read_examples(path: &Path, tokenizer: &Tokenizer) -> Result<Vec<Example>> {
+pub fn read_examples(path: &Path, framing: &Framing) -> Result<Vec<Example>> {
     let (cases, held_out): (Vec<_>, Vec<_>) =
         read_cases(path)?.into_iter().partition(|case| case.split() == Split::Train);
     eprintln!("{}: {} cases ({} held out)", path.display(), cases.len(), held_out.len());
     let mut all = Vec::new();
     for case in &cases {
-        all.extend(examples(tokenizer, case).with_context(|| format!("case {}", case.id))?);
+        all.extend(examples(framing, case).with_context(|| format!("case {}", case.id))?);
     }
     ensure!(!all.is_empty(), "no case of {} has text in the training split", path.display());
     Ok(all)
 }
 
-fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
-    let prefix = prompt::tagger(tokenizer, case.query.as_deref())?;
+fn examples(framing: &Framing, case: &Case) -> Result<Vec<Example>> {
+    let prefix = framing.prefix(case.query.as_deref())?;
     let limits = Limits::default();
     limits.query_tokens().check(prefix.len())?;
     let (reading, mut counter) = (segment::read(&case.data, Format::Auto, &limits)?, CharCounter::new(&case.data));
@@ -47,8 +45,8 @@ fn examples(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<Example>> {
     let example = |window: Window| Example {
         case: case.id.clone(),
         tokens: [&prefix[..], &window.tokens].concat(),
-        labels: labels[window.first_part..][window.owned.clone()].to_vec(),
+        labels: labels[window.owned_parts()].to_vec(),
         window,
     };
-    Ok(windows(tokenizer, &reading)?.into_iter().map(example).collect())
+    Ok(framing.windows(&reading, |_| true)?.into_iter().map(example).collect())
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor, Var};
-use edic_guard::bundle::Bundle;
+use edic_guard::bundle::TaggerRole;
 use edic_guard::head::Head;
 use edic_model::{Decoder, Lora, LoraConfig, Recording, Tensors};
 use rand::Rng;
@@ -26,18 +26,18 @@ impl Trainee<'_> {
         Ok(weights)
     }
 
-    pub fn weights_of(&self, Bundle { manifest, tagger, head, .. }: &Bundle) -> Result<Tensors> {
+    /// The weights to tune, which were trained in `role`.
+    pub fn weights_of(&self, role: &TaggerRole, lora: &Lora, head: &Head) -> Result<Tensors> {
         let shape = |config: &LoraConfig| {
             (config.r, config.lora_alpha, config.target_modules.clone(), config.layers_to_transform.clone())
         };
         ensure!(
-            shape(&tagger.config) == shape(&self.config)
-                && manifest.tagger.backbone_crc32 == self.decoder.checksum(self.decoder.depth())?,
-            "the recipe must have the backbone, layers, rank, alpha and targets of the bundle {}",
-            manifest.name
+            shape(&lora.config) == shape(&self.config)
+                && role.backbone_crc32 == self.decoder.checksum(self.decoder.depth())?,
+            "the recipe must have the backbone, layers, rank, alpha and targets of the bundle that it starts from"
         );
         let mut weights = head.0.clone();
-        for (name, tensor) in &tagger.tensors {
+        for (name, tensor) in &lora.tensors {
             weights.insert(name.clone(), tensor.to_device(self.decoder.ops().device())?);
         }
         Ok(weights)
@@ -64,25 +64,33 @@ impl Trainee<'_> {
         for weight in head.0.values_mut() {
             *weight = Var::from_tensor(weight)?.into_inner();
         }
-        let (hidden, mut windows, mut losses, mut end) = (hidden.to_device(&Device::Cpu)?, Vec::new(), Vec::new(), 0);
+        let (hidden, cpu) = (Var::from_tensor(&hidden.to_device(&Device::Cpu)?)?, &Device::Cpu);
+        // The logits that each label picks, as indices into all of them.
+        let (mut windows, mut picks, mut end, mut spans) = (Vec::new(), Vec::new(), 0, 0);
         for Example { tokens, window, labels, .. } in batch {
-            let input = Var::from_tensor(&hidden.narrow(0, end, tokens.len())?)?;
             end += tokens.len();
-            let logits = head.logits(&input, window)?.narrow(0, window.owned.start, labels.len())?;
-            let mean = candle_nn::loss::cross_entropy(&logits, &Tensor::new(&labels[..], &Device::Cpu)?)?;
-            let loss = (mean * labels.len() as f64)?;
-            losses.push(loss.to_scalar::<f32>()?);
-            windows.push((input, loss));
+            windows.push((window, end));
+            picks.extend(window.owned.clone().zip(labels).map(|(span, label)| 3 * (spans + span) as u32 + label));
+            spans += window.spans.len();
         }
+        let log_probs = candle_nn::ops::log_softmax(&head.logits(&hidden, &windows)?, 1)?;
+        let each = log_probs.flatten_all()?.index_select(&Tensor::new(picks, cpu)?, 0)?.neg()?;
+        let mut values = each.to_vec1::<f32>()?.into_iter();
+        let losses: Vec<f32> = batch.iter().map(|example| values.by_ref().take(example.labels.len()).sum()).collect();
 
         let shares = selection(&losses, self.easy_loss, rng);
         tape.retain(&Vec::from_iter(shares.iter().map(|&share| share > 0.0)))?;
-        let kept = || windows.iter().zip(&shares).filter(|&(_, &share)| share > 0.0);
-        let weighted = kept().map(|((_, loss), &share)| Ok((loss * (f64::from(share) / batch.len() as f64))?));
-        let found = Tensor::stack(&weighted.collect::<Result<Vec<_>>>()?, 0)?.sum_all()?.backward()?;
+        let weights = batch
+            .iter()
+            .zip(&shares)
+            .flat_map(|(one, share)| one.labels.iter().map(move |_| share / batch.len() as f32));
+        let found = (each * Tensor::from_iter(weights, cpu)?)?.sum_all()?.backward()?;
         let gradient = |of: &Tensor| found.get(of).map(Tensor::detach).context("the head cut a gradient");
 
-        let d_hidden = Tensor::cat(&kept().map(|((input, _), _)| gradient(input)).collect::<Result<Vec<_>>>()?, 0)?;
+        let (d_hidden, kept) = (gradient(&hidden)?, (0..batch.len()).filter(|&index| shares[index] > 0.0));
+        let kept =
+            kept.map(|index| d_hidden.narrow(0, windows[index].1 - sequences[index].len(), sequences[index].len()));
+        let d_hidden = Tensor::cat(&kept.collect::<Result<Vec<_>, _>>()?, 0)?;
         let mut gradients = self.decoder.backward(tape, &d_hidden.to_device(self.decoder.ops().device())?)?;
         for (name, weight) in &head.0 {
             gradients.insert(name.clone(), gradient(weight)?);

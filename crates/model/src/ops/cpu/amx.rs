@@ -3,7 +3,6 @@
 use std::arch::asm;
 use std::arch::x86_64::__cpuid_count;
 use std::cell::Cell;
-use std::sync::LazyLock;
 
 use super::math::to_bf16;
 use super::pack::{PANEL, Pair};
@@ -13,23 +12,21 @@ use super::tile::{Operands, Tile};
 const SIDE: usize = 16;
 
 /// Whether the CPU has AMX, Linux lets this process use it, and the kernel gets a known product right.
-pub fn usable() -> bool {
-    static USABLE: LazyLock<bool> = LazyLock::new(|| {
-        const AMX_BF16_AND_TILE: u32 = 1 << 22 | 1 << 24;
-        const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
-        const XFEATURE_XTILEDATA: libc::c_long = 18;
-        __cpuid_count(7, 0).edx & AMX_BF16_AND_TILE == AMX_BF16_AND_TILE
-            // SAFETY: this request takes two integers and touches no memory of ours.
-            && unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) } == 0
-            // SAFETY: the CPU has AMX and the permission was granted, just above.
-            && gets_a_known_product_right(|operands, out| unsafe { multiply(operands, out) })
-    });
-    *USABLE
+pub fn usable<const INT8: bool>() -> bool {
+    const TILES: u32 = 1 << 24;
+    const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
+    const XFEATURE_XTILEDATA: libc::c_long = 18;
+    let needed = TILES | if INT8 { 1 << 25 } else { 1 << 22 };
+    __cpuid_count(7, 0).edx & needed == needed
+        // SAFETY: this request takes two integers and touches no memory of ours.
+        && unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) } == 0
+        // SAFETY: the CPU has AMX and the permission was granted, just above.
+        && gets_a_known_product_right(INT8, |operands, out| unsafe { multiply::<INT8>(operands, out) })
 }
 
 /// # Safety
-/// The CPU has AMX with bf16, and the process has permission to use it.
-pub unsafe fn multiply(operands: Operands, out: &mut Tile) {
+/// The CPU has AMX with int8 or with bf16, as `INT8` says, and the process has permission to use it.
+pub unsafe fn multiply<const INT8: bool>(operands: Operands, out: &mut Tile) {
     thread_local!(static CONFIGURED: Cell<bool> = const { Cell::new(false) });
     if !CONFIGURED.replace(true) {
         // Palette 1, with all eight registers at 16 rows of 64 bytes. Linux keeps this with the thread.
@@ -42,7 +39,7 @@ pub unsafe fn multiply(operands: Operands, out: &mut Tile) {
         // SAFETY: the caller vouches for AMX, and the instruction reads the 64 bytes of a valid configuration.
         unsafe { asm!("ldtilecfg [{}]", in(reg) config.as_ptr(), options(nostack, readonly)) };
     }
-    run(&mut Hardware, operands, out);
+    run(&mut Hardware::<INT8>, operands, out);
 }
 
 /// The four instructions that the kernel uses, so that tests can run it on a model of them. Strides are in words.
@@ -80,9 +77,9 @@ fn run(unit: &mut impl Unit, operands: Operands, out: &mut Tile) {
 }
 
 /// Used only by [`multiply`], on a thread whose tiles are configured. The compiler never uses tile registers itself.
-struct Hardware;
+struct Hardware<const INT8: bool>;
 
-impl Unit for Hardware {
+impl<const INT8: bool> Unit for Hardware<INT8> {
     #[inline(always)]
     fn zero<const T: usize>(&mut self) {
         // SAFETY: the tiles are configured, and no memory is touched.
@@ -101,7 +98,13 @@ impl Unit for Hardware {
     #[inline(always)]
     fn dot<const SUM: usize, const A: usize, const B: usize>(&mut self) {
         // SAFETY: the tiles are configured with matching shapes, and no memory is touched.
-        unsafe { asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUM, const A, const B, options(nostack, nomem)) };
+        unsafe {
+            if INT8 {
+                asm!("tdpbsud tmm{}, tmm{}, tmm{}", const SUM, const A, const B, options(nostack, nomem));
+            } else {
+                asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUM, const A, const B, options(nostack, nomem));
+            }
+        }
     }
 
     #[inline(always)]
@@ -114,28 +117,31 @@ impl Unit for Hardware {
     }
 }
 
-/// Multiplies small whole numbers, whose product is exact in bf16 and f32.
-fn gets_a_known_product_right(multiply: impl FnOnce(Operands, &mut Tile)) -> bool {
-    const PAIRS: usize = 2 * SIDE;
-    let a = |row: usize, depth: usize| ((row * 5 + depth * 3) % 37) as f32;
-    let b = |depth: usize, column: usize| ((depth * 7 + column) % 41) as f32 - 20.0;
-    let word = |even: f32, odd: f32| u32::from(to_bf16(even)) | u32::from(to_bf16(odd)) << 16;
-    let left: Vec<u32> =
-        (0..PANEL).flat_map(|row| (0..PAIRS).map(move |pair| word(a(row, 2 * pair), a(row, 2 * pair + 1)))).collect();
-    let right: Vec<Pair> =
-        (0..PAIRS).map(|pair| Pair(std::array::from_fn(|j| word(b(2 * pair, j), b(2 * pair + 1, j))))).collect();
+/// Multiplies whole numbers that both types hold exactly: signed ones by unsigned ones.
+fn gets_a_known_product_right(int8: bool, multiply: impl FnOnce(Operands, &mut Tile)) -> bool {
+    const WORDS: usize = 2 * SIDE;
+    let in_a_word = if int8 { 4 } else { 2 };
+    let a = |row: usize, depth: usize| ((row * 5 + depth * 3) % 37) as i32 - 20;
+    let b = |column: usize, depth: usize| ((depth * 7 + column) % 241) as i32;
+    let word = |of: &dyn Fn(usize, usize) -> i32, line: usize, index: usize| -> u32 {
+        let bits = |x: i32| if int8 { u32::from(x as u8) } else { to_bf16(x as f32).into() };
+        (0..in_a_word).map(|place| bits(of(line, index * in_a_word + place)) << (place * 32 / in_a_word)).sum()
+    };
+    let left: Vec<u32> = (0..PANEL * WORDS).map(|index| word(&a, index / WORDS, index % WORDS)).collect();
+    let right: Vec<Pair> = (0..WORDS).map(|index| Pair(std::array::from_fn(|j| word(&b, j, index)))).collect();
     let mut out = Tile([[f32::NAN; PANEL]; PANEL]);
-    multiply(Operands { left: &left, stride: PAIRS, right: &right, ahead: std::ptr::null(), ahead_step: 0 }, &mut out);
-    let expected = |row, column| (0..2 * PAIRS).map(|depth| a(row, depth) * b(depth, column)).sum::<f32>();
-    (0..PANEL).all(|row| (0..PANEL).all(|column| out.0[row][column] == expected(row, column)))
+    multiply(Operands { left: &left, stride: WORDS, right: &right, ahead: std::ptr::null(), ahead_step: 0 }, &mut out);
+    let expected = |row, column| (0..WORDS * in_a_word).map(|depth| a(row, depth) * b(column, depth)).sum::<i32>();
+    let found = |sum: f32| if int8 { sum.to_bits() as i32 as f32 } else { sum };
+    (0..PANEL).all(|row| (0..PANEL).all(|column| found(out.0[row][column]) == expected(row, column) as f32))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// The instructions as Intel's manual defines them.
-    struct Model([[[u32; SIDE]; SIDE]; 8]);
+    /// The instructions as Intel's manual defines them, for bf16 or for int8.
+    struct Model([[[u32; SIDE]; SIDE]; 8], bool);
 
     impl Unit for Model {
         fn zero<const T: usize>(&mut self) {
@@ -149,8 +155,14 @@ mod tests {
         fn dot<const SUM: usize, const A: usize, const B: usize>(&mut self) {
             let halves = |word: u32| [f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000)];
             for (m, k, n) in (0..SIDE * SIDE * SIDE).map(|i| (i / SIDE / SIDE, i / SIDE % SIDE, i % SIDE)) {
-                let (a, b) = (halves(self.0[A][m][k]), halves(self.0[B][k][n]));
-                self.0[SUM][m][n] = (f32::from_bits(self.0[SUM][m][n]) + a[0] * b[0] + a[1] * b[1]).to_bits();
+                let (a, b, sum) = (self.0[A][m][k], self.0[B][k][n], &mut self.0[SUM][m][n]);
+                *sum = if self.1 {
+                    let bytes = a.to_le_bytes().into_iter().zip(b.to_le_bytes());
+                    sum.wrapping_add_signed(bytes.map(|(a, b)| i32::from(a as i8) * i32::from(b)).sum())
+                } else {
+                    let (a, b) = (halves(a), halves(b));
+                    (f32::from_bits(*sum) + a[0] * b[0] + a[1] * b[1]).to_bits()
+                };
             }
         }
 
@@ -163,8 +175,10 @@ mod tests {
 
     #[test]
     fn the_kernel_is_right_on_a_model_of_the_instructions() {
-        let mut model = Model([[[u32::MAX; SIDE]; SIDE]; 8]);
-        assert!(gets_a_known_product_right(|operands, out| run(&mut model, operands, out)));
-        assert!(!gets_a_known_product_right(|_, out| out.0 = [[0.0; PANEL]; PANEL]));
+        for int8 in [false, true] {
+            let mut model = Model([[[u32::MAX; SIDE]; SIDE]; 8], int8);
+            assert!(gets_a_known_product_right(int8, |operands, out| run(&mut model, operands, out)));
+            assert!(!gets_a_known_product_right(int8, |_, out| out.0 = [[0.0; PANEL]; PANEL]));
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Causal attention over packed sequences, a block of queries at a time, so that scores never leave the cache.
+//! Attention over packed sequences, a block of queries at a time, so that scores never leave the cache.
 
 use rayon::prelude::*;
 
@@ -6,27 +6,12 @@ use super::Kernel;
 use super::gemm::accumulate;
 use super::math::{dot, softmax};
 use super::pack::{Left, PANEL, Right};
+use super::pages::HeadCache;
 use super::rows::{Rows, map};
 use crate::ops::Heads;
 
-const FORWARD_BLOCK: usize = 32;
-const BACKWARD_BLOCK: usize = 64;
-
-/// One key head's keys and values, kept in the layout that the products read.
-#[derive(Clone)]
-pub struct HeadCache {
-    /// `[size, tokens]`
-    keys: Right,
-    /// `[tokens, size]`
-    values: Right,
-}
-
-impl HeadCache {
-    pub fn for_layer(heads: Heads, capacity: usize) -> Vec<Self> {
-        let head = |_| Self { keys: Right::zeros(heads.size, capacity), values: Right::zeros(capacity, heads.size) };
-        (0..heads.keys).map(head).collect()
-    }
-}
+/// Queries that the backward scores at once: whole tiles for every kernel.
+const BLOCK: usize = 96;
 
 pub struct Sequence<'a> {
     pub len: usize,
@@ -49,19 +34,46 @@ fn product(left: &Left, right: &Right, width: usize) -> Vec<f32> {
     out
 }
 
-/// The attention weights of queries that follow `past` tokens, and the width of their rows.
-fn weights(kernel: Kernel, queries: Rows, keys: &Right, past: usize, heads: Heads) -> (Vec<f32>, usize) {
-    let width = (past + queries.count).next_multiple_of(PANEL);
-    let mut scores = product(&Left::new(kernel, queries), keys, width);
+/// The attention weights of queries that each see their first `visible` keys, and the width of their rows.
+fn weights<'a>(
+    kernel: Kernel,
+    queries: Rows,
+    pages: impl IntoIterator<Item = &'a Right>,
+    visible: impl Fn(usize) -> usize,
+    heads: Heads,
+) -> (Vec<f32>, usize) {
+    let (left, width) = (Left::new(kernel, queries), visible(queries.count - 1).next_multiple_of(PANEL));
+    let (mut scores, mut first) = (bytemuck::zeroed_vec(queries.count * width), 0);
+    for keys in pages {
+        let columns = keys.columns().next_multiple_of(PANEL).min(width - first);
+        accumulate(&left, keys, columns, &mut scores[first..], width);
+        first += columns;
+    }
     kernel.vectorized(
         #[inline(always)]
         || {
-            for (offset, row) in scores.chunks_exact_mut(width).enumerate() {
-                softmax(row, past + offset + 1, heads.scale());
+            for (query, row) in scores.chunks_exact_mut(width).enumerate() {
+                softmax(row, visible(query), heads.scale());
             }
         },
     );
     (scores, width)
+}
+
+/// Adds what each query attends to to its row of `out`.
+fn attend(
+    kernel: Kernel,
+    queries: Rows,
+    cache: &HeadCache,
+    visible: impl Fn(usize) -> usize,
+    heads: Heads,
+    (out, stride): (&mut [f32], usize),
+) {
+    let (weights, width) = weights(kernel, queries, cache.pages.iter().map(|page| &page.keys), visible, heads);
+    for (first, page) in (0..width).step_by(cache.pages[0].values.depth()).zip(&cache.pages) {
+        let weights = Rows::new(&weights, width).columns(first, page.values.depth().min(width - first));
+        accumulate(&Left::new(kernel, weights), &page.values, heads.size, out, stride);
+    }
 }
 
 pub fn forward(kernel: Kernel, qkv: Rows, heads: Heads, sequences: &mut [Sequence]) -> Vec<f32> {
@@ -73,28 +85,40 @@ pub fn forward(kernel: Kernel, qkv: Rows, heads: Heads, sequences: &mut [Sequenc
         );
         start += *len;
     }
-    stores.into_par_iter().for_each(|(cache, past, (keys, values))| {
-        cache.keys.set_columns(past, keys);
-        cache.values.set_rows(kernel, past, values);
-    });
+    stores.into_par_iter().for_each(|(cache, past, (keys, values))| cache.store(kernel, past, keys, values));
 
-    let stride = heads.queries * heads.size;
+    let (stride, block) = (heads.queries * heads.size, 32usize.next_multiple_of(kernel.tile_rows()));
     let mut attended = bytemuck::zeroed_vec(qkv.count * stride);
     let (mut blocks, mut rest, mut start) = (Vec::new(), &mut attended[..], 0);
     for sequence in sequences.iter() {
         let own = rest.split_off_mut(..sequence.len * stride).expect("the sequences fill the batch");
-        for (index, out) in own.chunks_mut(FORWARD_BLOCK * stride).enumerate() {
+        for (index, out) in own.chunks_mut(block * stride).enumerate() {
             let count = out.len() / stride;
-            blocks.push((qkv.rows(start..start + count), &*sequence.cache, sequence.past + index * FORWARD_BLOCK, out));
+            blocks.push((qkv.rows(start..start + count), sequence, sequence.past + index * block, out));
             start += count;
         }
     }
-    blocks.into_par_iter().with_max_len(1).for_each(|(qkv, cache, past, out)| {
-        for index in 0..heads.queries {
-            let HeadCache { keys, values } = &cache[index / heads.group()];
-            let (weights, width) = weights(kernel, head(qkv, heads, index), keys, past, heads);
-            let weights = Left::new(kernel, Rows::new(&weights, width));
-            accumulate(&weights, values, heads.size, &mut out[index * heads.size..], stride);
+    blocks.into_par_iter().with_max_len(1).for_each(|(qkv, sequence, past, out)| {
+        let visible = |query| if heads.causal { past + query + 1 } else { sequence.len };
+        for (key_head, cache) in sequence.cache.iter().enumerate() {
+            let group = key_head * heads.group()..(key_head + 1) * heads.group();
+            if qkv.count == 1 {
+                // One token's queries read their keys and values together.
+                let (queries, out) =
+                    (Rows::new(qkv.row(0), heads.size).rows(group.clone()), &mut out[group.start * heads.size..]);
+                attend(kernel, queries, cache, |_| visible(0), heads, (out, heads.size));
+                continue;
+            }
+            for index in group {
+                attend(
+                    kernel,
+                    head(qkv, heads, index),
+                    cache,
+                    visible,
+                    heads,
+                    (&mut out[index * heads.size..], stride),
+                );
+            }
         }
     });
     attended
@@ -117,10 +141,11 @@ fn group_backward(kernel: Kernel, qkv: Rows, heads: Heads, index: usize, dy: Row
     let mut d =
         GroupGradient { queries: vec![0.0; len * stride], keys: vec![0.0; size * len], values: vec![0.0; size * len] };
     for member in 0..heads.group() {
-        for first in (0..len).step_by(BACKWARD_BLOCK) {
-            let end = len.min(first + BACKWARD_BLOCK);
+        for first in (0..len).step_by(BLOCK) {
+            let end = len.min(first + BLOCK);
             let [queries, dy] = [qkv, dy].map(|all| head(all.rows(first..end), heads, index * heads.group() + member));
-            let (weights, width) = weights(kernel, queries, &keys_across, first, heads);
+            let visible = |query| if heads.causal { first + query + 1 } else { len };
+            let (weights, width) = weights(kernel, queries, [&keys_across], visible, heads);
             let mut d_scores = product(&Left::new(kernel, dy), &values_across, width);
             kernel.vectorized(
                 #[inline(always)]
@@ -134,6 +159,7 @@ fn group_backward(kernel: Kernel, qkv: Rows, heads: Heads, index: usize, dy: Row
                 },
             );
             let (weights, d_scores) = (Rows::new(&weights, width), Rows::new(&d_scores, width));
+            let end = if heads.causal { end } else { len };
             let d_queries = &mut d.queries[first * stride + member * size..];
             accumulate(&Left::new(kernel, d_scores), &keys_down, size, d_queries, stride);
             accumulate(&Left::transposing(kernel, queries), &Right::new(kernel, d_scores), end, &mut d.keys, len);

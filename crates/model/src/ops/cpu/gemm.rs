@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::pack::{Left, PANEL, Pair, Right, pairs};
+use super::int8::{self, Scale};
+use super::pack::{Left, PANEL, Pair, Right};
 use super::rows::Rows;
 use super::tile::{self, Operands, Tile};
 
@@ -12,7 +13,8 @@ const BLOCK_BYTES: usize = 400 << 10;
 /// Multiply-adds worth handing to another thread. A row counts as at least 8, since few rows wait on memory.
 const TASK_WORK: usize = 2 << 20;
 
-/// Calls `sink(row, first column, results)` for each of `rows` and `panels`. `sink` must be `#[inline(always)]`.
+/// Calls `sink(row, first column, results)` for each of `rows` and `panels`. `soon` gets the same row and column before
+/// they are computed. Both must be `#[inline(always)]`.
 ///
 /// `right` may be deeper than `left`: the rest is not read.
 #[inline(always)]
@@ -21,6 +23,7 @@ fn tiles(
     rows: Range<usize>,
     right: &Right,
     panels: Range<usize>,
+    soon: impl Fn(usize, usize),
     mut sink: impl FnMut(usize, usize, &[f32; PANEL]),
 ) {
     let (kernel, height) = (left.kernel, left.kernel.tile_rows());
@@ -30,22 +33,40 @@ fn tiles(
         #[inline(always)]
         || {
             for index in panels {
-                let (panel, stride) = (right.panel(index), left.stride);
+                let (panel, stride, steps) = (right.panel(index), left.stride, right.steps.get(index).copied());
                 // The tiles of one panel share the fetching of the next.
                 let mut ahead = panel.as_ptr_range().end.cast::<u8>();
-                let right = &panel[..pairs(left.depth)];
+                let right = &panel[..left.pairs()];
                 for first in rows.clone().step_by(height) {
                     let count = height.min(rows.end - first);
                     let operands = Operands { left: left.words_from(first), stride, right, ahead, ahead_step };
-                    tile::multiply(kernel, count, operands, &mut out);
                     ahead = ahead.wrapping_add(ahead_step * right.len());
-                    for (offset, results) in out.0[..count].iter().enumerate() {
-                        sink(first + offset, index * PANEL, results);
+                    (first..first + count).for_each(|row| soon(row, index * PANEL));
+                    if let Some(steps) = steps {
+                        let offset = int8::multiply(kernel, count, operands, &mut out);
+                        for (row, sums) in (first..).zip(&out.0[..count]) {
+                            sink(row, index * PANEL, &scaled(sums, left.scales[row], offset, &steps));
+                        }
+                    } else {
+                        tile::multiply(kernel, count, operands, &mut out);
+                        for (row, results) in (first..).zip(&out.0[..count]) {
+                            sink(row, index * PANEL, results);
+                        }
                     }
                 }
             }
         },
     );
+}
+
+/// The floats that one row's integer `sums` stand for.
+#[inline(always)]
+fn scaled(sums: &[f32; PANEL], row: Scale, offset: bool, steps: &[f32; PANEL]) -> [f32; PANEL] {
+    let (excess, mut results) = (if offset { row.excess } else { 0 }, [0.0; PANEL]);
+    for lane in 0..PANEL {
+        results[lane] = (sums[lane].to_bits() as i32 - excess) as f32 * row.step * steps[lane];
+    }
+    results
 }
 
 /// On this thread, adds the first `columns` columns of `left · right` to `out`, whose rows are `stride` apart.
@@ -55,6 +76,7 @@ pub fn accumulate(left: &Left, right: &Right, columns: usize, out: &mut [f32], s
         0..left.rows,
         right,
         0..columns.div_ceil(PANEL),
+        |_, _| (),
         #[inline(always)]
         |row, first, results| {
             let out = &mut out[row * stride + first..][..PANEL.min(columns - first)];
@@ -80,15 +102,15 @@ struct Shared(*mut f32);
 // SAFETY: `multiply` gives each task its own rows and columns.
 unsafe impl Sync for Shared {}
 
-/// `left · right + add`, on all threads.
-pub fn multiply(left: &Left, right: &Right, add: Option<Rows>) -> Vec<f32> {
+/// `left · right + bias + add`, on all threads. `bias` is by panel, or empty.
+pub fn multiply(left: &Left, right: &Right, bias: &[[f32; PANEL]], add: Option<Rows>) -> Vec<f32> {
     let (rows, columns, height) = (left.rows, right.columns(), left.kernel.tile_rows());
     let blocks = (rows * left.stride * size_of::<u32>()).div_ceil(BLOCK_BYTES);
     let panels = columns.div_ceil(PANEL);
     // A narrow product has few panels to share out, so its rows are shared out instead.
     let blocks = blocks.max(rayon::current_num_threads().div_ceil(panels));
     let block_rows = rows.div_ceil(blocks).next_multiple_of(height);
-    let task_panels = TASK_WORK.div_ceil(block_rows.min(rows.max(8)) * left.depth * PANEL);
+    let task_panels = TASK_WORK.div_ceil(block_rows.min(rows.max(8)) * 2 * left.pairs() * PANEL);
     let tasks_a_block = panels.div_ceil(task_panels);
 
     let mut out = super::rows::room::<f32>(rows * columns);
@@ -100,9 +122,18 @@ pub fn multiply(left: &Left, right: &Right, add: Option<Rows>) -> Vec<f32> {
             first_row..rows.min(first_row + block_rows),
             right,
             first_panel..panels.min(first_panel + task_panels),
+            // The processor does not foresee a walk down the rows.
+            #[inline(always)]
+            |row, first| {
+                for column in [first, first + PANEL / 2] {
+                    tile::prefetch(shared.0.wrapping_add(row * columns + column));
+                    add.inspect(|add| add.prefetch(row, column));
+                }
+            },
             #[inline(always)]
             |row, first, results| {
                 let (width, to) = (PANEL.min(columns - first), shared.0.wrapping_add(row * columns + first));
+                let results = &bias.get(first / PANEL).map_or(*results, |bias| sum(*results, bias));
                 let add = add.map(|add| &add.row(row)[first..first + width]);
                 if width == PANEL {
                     let total = add.and_then(<[f32]>::first_chunk).map_or(*results, |add| sum(*results, add));

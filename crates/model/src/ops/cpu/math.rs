@@ -32,30 +32,46 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
             sums[lane] = a[lane].mul_add(b[lane], sums[lane]);
         }
     }
-    a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>() + sums.iter().sum::<f32>()
+    a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>() + folded(sums)
+}
+
+#[inline(always)]
+pub fn total(x: &[f32]) -> f32 {
+    let ((runs, rest), mut sums) = (x.as_chunks::<LANES>(), [0f32; LANES]);
+    for run in runs {
+        for lane in 0..LANES {
+            sums[lane] += run[lane];
+        }
+    }
+    rest.iter().sum::<f32>() + folded(sums)
+}
+
+/// Adds the lanes by halves, in four steps instead of fifteen.
+#[inline(always)]
+fn folded(mut lanes: [f32; LANES]) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] += lanes[lane + half];
+        }
+    }
+    lanes[0]
 }
 
 /// Replaces the first `visible` scores by `softmax(scale * score)` and the rest by 0. The length is a multiple of 16.
 #[inline(always)]
 pub fn softmax(scores: &mut [f32], visible: usize, scale: f32) {
     scores[visible..].fill(f32::NEG_INFINITY);
-    let mut peaks = [f32::NEG_INFINITY; LANES];
-    for run in scores.as_chunks::<LANES>().0 {
-        for lane in 0..LANES {
-            peaks[lane] = if run[lane] > peaks[lane] { run[lane] } else { peaks[lane] };
-        }
+    // As integers, floats of one sign are in order. The compiler vectorizes their maximum, and not that of floats.
+    let ordered = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+    let mut peak = i32::MIN;
+    for score in scores.iter() {
+        peak = peak.max(ordered(score.to_bits() as i32));
     }
-    let peak = peaks.into_iter().fold(f32::NEG_INFINITY, f32::max);
+    let peak = f32::from_bits(ordered(peak) as u32);
     for score in scores.iter_mut() {
         *score = exp((*score - peak) * scale);
     }
-    let mut sums = [0f32; LANES];
-    for run in scores.as_chunks::<LANES>().0 {
-        for lane in 0..LANES {
-            sums[lane] += run[lane];
-        }
-    }
-    let inverse = sums.iter().sum::<f32>().recip();
+    let inverse = total(scores).recip();
     for score in scores.iter_mut() {
         *score *= inverse;
     }

@@ -5,23 +5,27 @@
 mod amx;
 mod attention;
 mod gemm;
+mod int8;
 mod kernel;
 mod lanes;
 mod math;
+mod matrix;
 mod pack;
+mod pages;
 mod rows;
 mod rowwise;
 mod tile;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use candle_core::{DType, Device, Result, Storage, Tensor, WithDType, bail};
-use half::bf16;
+use candle_core::{Device, Result, Storage, Tensor, WithDType, bail};
 
 use super::{Heads, LayerCache, Matrix, Ops, Rotation, Span};
-use attention::{HeadCache, Sequence};
+use attention::Sequence;
 pub use kernel::Kernel;
+use matrix::PackedMatrix;
 use pack::{Left, Right};
+use pages::{HeadCache, PAGE_TOKENS};
 use rows::Rows;
 
 struct CpuOps {
@@ -56,34 +60,6 @@ fn compute(rows: usize, inputs: &[&Tensor], work: impl FnOnce(&[Rows]) -> Vec<f3
     Tensor::from_vec(read(inputs, work)?, (rows, ()), &Device::Cpu)
 }
 
-struct PackedMatrix {
-    kernel: Kernel,
-    forward: Right,
-    /// Only training needs it.
-    transposed: OnceLock<Right>,
-}
-
-impl PackedMatrix {
-    fn product(&self, x: &Tensor, right: &Right, add: Option<&Tensor>) -> Result<Tensor> {
-        let (rows, depth) = x.dims2()?;
-        if depth != right.depth() || add.is_some_and(|add| add.dims() != [rows, right.columns()]) {
-            bail!("cannot multiply {:?} by [{}, {}] and add {add:?}", x.dims(), right.depth(), right.columns());
-        }
-        let inputs: Vec<_> = std::iter::once(x).chain(add).collect();
-        compute(rows, &inputs, |m| gemm::multiply(&Left::in_parallel(self.kernel, m[0]), right, m.get(1).copied()))
-    }
-}
-
-impl Matrix for PackedMatrix {
-    fn apply(&self, x: &Tensor, add: Option<&Tensor>) -> Result<Tensor> {
-        self.product(x, &self.forward, add)
-    }
-
-    fn apply_transposed(&self, dy: &Tensor, add: Option<&Tensor>) -> Result<Tensor> {
-        self.product(dy, self.transposed.get_or_init(|| self.forward.transposed()), add)
-    }
-}
-
 impl Ops for CpuOps {
     fn device(&self) -> &Device {
         &Device::Cpu
@@ -98,14 +74,17 @@ impl Ops for CpuOps {
     }
 
     fn matrix(&self, weight: &Tensor) -> Result<Box<dyn Matrix>> {
-        let forward = read::<bf16, _>(&[&weight.to_dtype(DType::BF16)?], |m| Right::from_weight(m[0]))?;
-        Ok(Box::new(PackedMatrix { kernel: self.kernel, forward, transposed: OnceLock::new() }))
+        Ok(Box::new(PackedMatrix::new(self.kernel, weight, None, false)?))
+    }
+
+    fn frozen(&self, weight: &Tensor, bias: Option<&Tensor>) -> Result<Box<dyn Matrix>> {
+        Ok(Box::new(PackedMatrix::new(self.kernel, weight, bias, self.kernel.quantizes())?))
     }
 
     fn outer(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         let kernel = self.kernel;
         compute(a.dim(1)?, &[a, b], |m| {
-            gemm::multiply(&Left::transposing(kernel, m[0]), &Right::in_parallel(kernel, m[1]), None)
+            gemm::multiply(&Left::transposing(kernel, m[0]), &Right::in_parallel(kernel, m[1]), &[], None)
         })
     }
 
@@ -125,6 +104,24 @@ impl Ops for CpuOps {
         compute(x.dim(0)?, &inputs, |m| rowwise::rms_norm_backward(self.kernel, m[0], m[1], eps, m[2], m.get(3)))
     }
 
+    fn layer_norm(&self, x: &Tensor, affine: &Tensor, eps: f32) -> Result<Tensor> {
+        compute(x.dim(0)?, &[x, affine], |m| rowwise::layer_norm(self.kernel, m[0], m[1], eps))
+    }
+
+    fn layer_norm_backward(&self, x: &Tensor, affine: &Tensor, eps: f32, dy: [&Tensor; 2]) -> Result<Tensor> {
+        compute(x.dim(0)?, &[x, affine, dy[0], dy[1]], |m| {
+            rowwise::layer_norm_backward(self.kernel, m[0], m[1], eps, [m[2], m[3]])
+        })
+    }
+
+    fn gelu(&self, x: &Tensor) -> Result<Tensor> {
+        compute(x.dim(0)?, &[x], |m| rowwise::gelu(self.kernel, m[0]))
+    }
+
+    fn gelu_backward(&self, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        compute(x.dim(0)?, &[x, dy], |m| rowwise::gelu_backward(self.kernel, m[0], m[1]))
+    }
+
     fn swiglu(&self, gate_up: &Tensor) -> Result<Tensor> {
         compute(gate_up.dim(0)?, &[gate_up], |m| rowwise::swiglu(self.kernel, m[0]))
     }
@@ -138,7 +135,7 @@ impl Ops for CpuOps {
     }
 
     fn cache(&self, heads: Heads, capacity: usize) -> Result<LayerCache> {
-        Ok(LayerCache(Box::new(HeadCache::for_layer(heads, capacity))))
+        Ok(LayerCache(Box::new(vec![HeadCache::new(capacity.min(PAGE_TOKENS)); heads.keys])))
     }
 
     fn copy_cache(&self, cache: &LayerCache) -> Result<LayerCache> {
@@ -152,7 +149,7 @@ impl Ops for CpuOps {
             let cache = match &mut span.cache {
                 Some(cache) => cache.get()?,
                 None => {
-                    *scratch = HeadCache::for_layer(heads, span.len);
+                    *scratch = vec![HeadCache::new(span.len); heads.keys];
                     scratch
                 }
             };

@@ -1,10 +1,12 @@
 //! The two operands of a product `left · right`, laid out for the tile kernels.
 //!
-//! Every kernel reads the same bf16 layout of `right`, so weights take two bytes each on any CPU.
+//! Every kernel reads the same layout of `right`, in which a weight takes two bytes, or one if it is quantized.
 
 use half::bf16;
+use rayon::prelude::*;
 
 use super::Kernel;
+use super::int8::{BLOCK, Scale, WEIGHT_OFFSET, quantize};
 use super::math::to_bf16;
 use super::rows::{Rows, TASK_ELEMENTS, chunked};
 
@@ -12,6 +14,7 @@ use super::rows::{Rows, TASK_ELEMENTS, chunked};
 pub const PANEL: usize = 32;
 
 /// Two successive depths of a panel: for each column, the even depth's bf16 in the low half and the odd in the high.
+/// Quantized, each word has four depths.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub struct Pair(pub [u32; PANEL]);
@@ -26,8 +29,13 @@ impl Line {
 }
 
 /// How many [`Pair`]s hold `depth`.
-pub fn pairs(depth: usize) -> usize {
+fn pairs(depth: usize) -> usize {
     depth.next_multiple_of(PANEL) / 2
+}
+
+/// The same, quantized.
+fn quads(depth: usize) -> usize {
+    depth.next_multiple_of(BLOCK) / 4
 }
 
 /// `[depth, columns]`, as panels of [`Pair`]s.
@@ -36,16 +44,31 @@ pub struct Right {
     data: Vec<Pair>,
     depth: usize,
     columns: usize,
+    /// Each column's [`Scale::step`], by panel, if it is quantized.
+    pub steps: Vec<[f32; PANEL]>,
 }
 
 impl Right {
     pub fn zeros(depth: usize, columns: usize) -> Self {
-        Self { data: bytemuck::zeroed_vec(columns.div_ceil(PANEL) * pairs(depth)), depth, columns }
+        Self { data: bytemuck::zeroed_vec(columns.div_ceil(PANEL) * pairs(depth)), depth, columns, steps: Vec::new() }
     }
 
     fn by_panel(depth: usize, columns: usize, fill: impl Fn(usize, &mut [Pair]) + Sync) -> Self {
         let data = chunked(columns.div_ceil(PANEL) * pairs(depth), pairs(depth), |panel, out| fill(panel * PANEL, out));
-        Self { data, depth, columns }
+        Self { data, depth, columns, steps: Vec::new() }
+    }
+
+    /// The transpose of a `[outputs, inputs]` weight, in 8 bits.
+    pub fn quantized(kernel: Kernel, weight: Rows) -> Self {
+        let left = Left::quantized(kernel, weight);
+        let (len, offsets) = (left.pairs(), u32::from_ne_bytes([WEIGHT_OFFSET; 4]));
+        let data = chunked(weight.count.div_ceil(PANEL) * len, len, |index, panel: &mut [Pair]| {
+            for (lane, row) in (index * PANEL..weight.count).take(PANEL).enumerate() {
+                panel.iter_mut().zip(left.words_from(row)).for_each(|(pair, word)| pair.0[lane] = word ^ offsets);
+            }
+        });
+        let steps = |scales: &[Scale]| std::array::from_fn(|lane| scales.get(lane).map_or(0.0, |scale| scale.step));
+        Self { data, depth: weight.width, columns: weight.count, steps: left.scales.chunks(PANEL).map(steps).collect() }
     }
 
     /// The transpose of a `[outputs, inputs]` weight.
@@ -100,7 +123,7 @@ impl Right {
     pub fn set_columns(&mut self, first: usize, matrix: Rows) {
         for (row, column) in (first..first + matrix.count).enumerate() {
             let panel = &mut self.data[column / PANEL * pairs(self.depth)..];
-            put_column(panel, column % PANEL, matrix.row(row), to_bf16);
+            put_column(panel, column % PANEL, matrix.row_of_band(row), to_bf16);
         }
     }
 
@@ -114,7 +137,8 @@ impl Right {
 
     #[inline(always)]
     pub fn panel(&self, index: usize) -> &[Pair] {
-        &self.data[index * pairs(self.depth)..][..pairs(self.depth)]
+        let len = if self.steps.is_empty() { pairs(self.depth) } else { quads(self.depth) };
+        &self.data[index * len..][..len]
     }
 }
 
@@ -135,7 +159,7 @@ fn put_rows(kernel: Kernel, panel: &mut [Pair], first: usize, matrix: Rows) {
             for (row, depth) in (first..first + matrix.count).enumerate() {
                 let (words, shift) = (&mut panel[depth / 2].0, depth % 2 * 16);
                 // The same loop twice: with a length known when compiling, it is two vector steps.
-                match <&[f32; PANEL]>::try_from(matrix.row(row)) {
+                match <&[f32; PANEL]>::try_from(matrix.row_of_band(row)) {
                     Ok(whole) => put_row(words, whole, shift),
                     Err(_) => put_row(words, matrix.row(row), shift),
                 }
@@ -159,6 +183,8 @@ pub struct Left {
     pub depth: usize,
     /// Words from one row to the next.
     pub stride: usize,
+    /// One for each row, if it is quantized.
+    pub scales: Vec<Scale>,
 }
 
 impl Left {
@@ -166,7 +192,7 @@ impl Left {
         let stride = Self::stride(kernel, matrix.width);
         let mut data = bytemuck::zeroed_vec(Self::lines(kernel, matrix.count, stride));
         convert(kernel, matrix, &mut data, stride);
-        Self { data, kernel, rows: matrix.count, depth: matrix.width, stride }
+        Self { data, kernel, rows: matrix.count, depth: matrix.width, stride, scales: Vec::new() }
     }
 
     pub fn in_parallel(kernel: Kernel, matrix: Rows) -> Self {
@@ -178,7 +204,32 @@ impl Left {
                     convert(kernel, matrix.rows(first..matrix.count.min(first + rows_a_task)), out, stride);
                 }
             });
-        Self { data, kernel, rows: matrix.count, depth: matrix.width, stride }
+        Self { data, kernel, rows: matrix.count, depth: matrix.width, stride, scales: Vec::new() }
+    }
+
+    pub fn quantized(kernel: Kernel, matrix: Rows) -> Self {
+        let (stride, rows_a_task) = (odd_lines(quads(matrix.width)), TASK_ELEMENTS.div_ceil(matrix.width));
+        let mut data: Vec<Line> = bytemuck::zeroed_vec(Self::lines(kernel, matrix.count, stride));
+        let mut scales = vec![Scale::default(); matrix.count];
+        let tasks = data.par_chunks_mut(rows_a_task * stride / Line::WORDS).zip(scales.par_chunks_mut(rows_a_task));
+        tasks.enumerate().for_each(|(task, (lines, scales))| {
+            let mut turned = vec![[0.0; BLOCK]; matrix.width.div_ceil(BLOCK)];
+            kernel.vectorized(
+                #[inline(always)]
+                || {
+                    for (row, (out, scale)) in lines.chunks_mut(stride / Line::WORDS).zip(scales).enumerate() {
+                        let row = matrix.row(task * rows_a_task + row);
+                        *scale = quantize(kernel, row, &mut turned, bytemuck::cast_slice_mut(out));
+                    }
+                },
+            );
+        });
+        Self { data, kernel, rows: matrix.count, depth: matrix.width, stride, scales }
+    }
+
+    /// How many [`Pair`]s of `right` a row meets.
+    pub fn pairs(&self) -> usize {
+        if self.scales.is_empty() { pairs(self.depth) } else { quads(self.depth) }
     }
 
     pub fn transposing(kernel: Kernel, matrix: Rows) -> Self {
@@ -202,10 +253,13 @@ impl Left {
     }
 
     fn stride(kernel: Kernel, depth: usize) -> usize {
-        let words = if kernel.multiplies_bf16() { pairs(depth) } else { 2 * pairs(depth) };
-        // An odd number of lines spreads a tile's rows over the cache's sets.
-        ((words / Line::WORDS) | 1) * Line::WORDS
+        odd_lines(if kernel.multiplies_bf16() { pairs(depth) } else { 2 * pairs(depth) })
     }
+}
+
+/// An odd number of lines from row to row spreads a tile's rows over the cache's sets.
+fn odd_lines(words: usize) -> usize {
+    ((words / Line::WORDS) | 1) * Line::WORDS
 }
 
 fn convert(kernel: Kernel, matrix: Rows, out: &mut [Line], stride: usize) {
@@ -214,7 +268,8 @@ fn convert(kernel: Kernel, matrix: Rows, out: &mut [Line], stride: usize) {
         || {
             for (row, out) in out.chunks_mut(stride / Line::WORDS).take(matrix.count).enumerate() {
                 if kernel.multiplies_bf16() {
-                    for (out, &value) in bytemuck::cast_slice_mut::<_, u16>(out).iter_mut().zip(matrix.row(row)) {
+                    for (out, &value) in bytemuck::cast_slice_mut::<_, u16>(out).iter_mut().zip(matrix.row_of_band(row))
+                    {
                         *out = to_bf16(value);
                     }
                 } else {

@@ -27,6 +27,20 @@ impl<'a, T> Rows<'a, T> {
         &self.data[index * self.stride..][..self.width]
     }
 
+    /// As [`Self::row`], and starts to fetch a later row. The processor does not foresee a walk down a narrow band.
+    #[inline(always)]
+    pub fn row_of_band(&self, index: usize) -> &'a [T] {
+        for column in (0..self.width.min(64)).step_by(16) {
+            self.prefetch(index + 12, column);
+        }
+        self.row(index)
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, column: usize) {
+        super::tile::prefetch(self.data.as_ptr().wrapping_add(row * self.stride + column));
+    }
+
     pub fn rows(&self, rows: Range<usize>) -> Self {
         Self { data: &self.data[rows.start * self.stride..], count: rows.len(), ..*self }
     }

@@ -1,7 +1,7 @@
-//! The fused ops that treat each token alone: norm, SwiGLU and rotary, with their backwards.
+//! The fused ops that treat each token alone: norms, activations and rotary, with their backwards.
 
 use super::Kernel;
-use super::math::{dot, sigmoid};
+use super::math::{dot, sigmoid, total};
 use super::rows::{Rows, map};
 use crate::ops::Heads;
 
@@ -51,6 +51,85 @@ pub fn rms_norm_backward(kernel: Kernel, x: Rows, weight: Rows, eps: f32, dy: Ro
             }
             for (out, add) in out.iter_mut().zip(add.map_or(&[][..], |add| add.row(token))) {
                 *out += add;
+            }
+        },
+    )
+}
+
+/// Writes `x` less its mean, and returns the inverse of its deviation.
+#[inline(always)]
+fn centre(x: &[f32], eps: f32, out: &mut [f32]) -> f32 {
+    let mean = total(x) / x.len() as f32;
+    for (out, x) in out.iter_mut().zip(x) {
+        *out = x - mean;
+    }
+    inverse_rms(out, eps)
+}
+
+pub fn layer_norm(kernel: Kernel, x: Rows, affine: Rows, eps: f32) -> Vec<f32> {
+    map(
+        kernel,
+        x.count,
+        x.width,
+        #[inline(always)]
+        |token, out| {
+            let scale = centre(x.row(token), eps, out);
+            for ((out, weight), &bias) in out.iter_mut().zip(affine.row(0)).zip(affine.row(1)) {
+                *out = out.mul_add(scale * weight, bias);
+            }
+        },
+    )
+}
+
+pub fn layer_norm_backward(kernel: Kernel, x: Rows, affine: Rows, eps: f32, dy: [Rows; 2]) -> Vec<f32> {
+    map(
+        kernel,
+        x.count,
+        x.width,
+        #[inline(always)]
+        |token, d| {
+            let (mut centred, size) = (vec![0.0; x.width], x.width as f32);
+            let scale = centre(x.row(token), eps, &mut centred);
+            for ((d, weight), (a, b)) in
+                d.iter_mut().zip(affine.row(0)).zip(dy[0].row(token).iter().zip(dy[1].row(token)))
+            {
+                *d = (a + b) * weight;
+            }
+            let (mean, along) = (total(d) / size, dot(d, &centred) * scale * scale / size);
+            for (d, x) in d.iter_mut().zip(&centred) {
+                *d = (*d - mean - x * along) * scale;
+            }
+        },
+    )
+}
+
+/// The normal distribution is `sigmoid(x * (a + b * x * x))` to within 0.00015.
+const NORMAL: (f32, f32) = (1.5976, 0.070_566);
+
+pub fn gelu(kernel: Kernel, x: Rows) -> Vec<f32> {
+    map(
+        kernel,
+        x.count,
+        x.width,
+        #[inline(always)]
+        |token, out| {
+            for (out, &x) in out.iter_mut().zip(x.row(token)) {
+                *out = x * sigmoid(x * (x * x).mul_add(NORMAL.1, NORMAL.0));
+            }
+        },
+    )
+}
+
+pub fn gelu_backward(kernel: Kernel, x: Rows, dy: Rows) -> Vec<f32> {
+    map(
+        kernel,
+        x.count,
+        x.width,
+        #[inline(always)]
+        |token, out| {
+            for ((out, &x), dy) in out.iter_mut().zip(x.row(token)).zip(dy.row(token)) {
+                let open = sigmoid(x * (x * x).mul_add(NORMAL.1, NORMAL.0));
+                *out = dy * open * (1.0 + x * (1.0 - open) * (x * x).mul_add(3.0 * NORMAL.1, NORMAL.0));
             }
         },
     )

@@ -25,12 +25,16 @@ pub struct Operands<'a> {
 impl Operands<'_> {
     #[inline(always)]
     pub fn prefetch(&self, pair: usize) {
-        let _address = self.ahead.wrapping_add(pair * self.ahead_step);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 CPU has SSE, and a prefetch of any address has no effect but on the cache.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
-        }
+        prefetch(self.ahead.wrapping_add(pair * self.ahead_step));
+    }
+}
+
+#[inline(always)]
+pub fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch of any address has no effect but on the cache.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
     }
 }
 
@@ -44,18 +48,21 @@ macro_rules! with_rows {
     };
 }
 
+#[cfg(target_arch = "x86_64")]
+pub(super) use with_rows;
+
 /// Computes the first `rows` rows of `out`.
 pub fn multiply(kernel: Kernel, rows: usize, operands: Operands, out: &mut Tile) {
     match kernel.isa() {
         #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
         // SAFETY: the kernel exists only where `amx::usable` held.
-        Isa::Amx => unsafe { super::amx::multiply(operands, out) },
+        Isa::Amx => unsafe { super::amx::multiply::<false>(operands, out) },
         #[cfg(target_arch = "x86_64")]
         // SAFETY: the kernel exists only where AVX-512 with bf16 was detected.
         Isa::Avx512Bf16 => unsafe { with_rows!(rows, [1 2 3 4 5 6 7 8 9 10 11 12], |N| bf16_dot::<N>(operands, out)) },
         #[cfg(target_arch = "x86_64")]
         // SAFETY: the kernel exists only where AVX-512 was detected.
-        Isa::Avx512 => unsafe { with_rows!(rows, [1 2 3 4 5 6], |N| avx512::<N>(operands, out)) },
+        Isa::Avx512 => unsafe { with_rows!(rows, [1 2 3 4 5 6 7 8 9 10 11 12], |N| avx512::<N>(operands, out)) },
         #[cfg(target_arch = "x86_64")]
         // SAFETY: the kernel exists only where AVX2 and FMA were detected.
         Isa::Avx2 => unsafe { with_rows!(rows, [1 2 3 4 5 6], |N| avx2::<N>(operands, out)) },
