@@ -79,11 +79,14 @@ def median_ms(step: Step, device: str, repeats: int) -> float:
     return statistics.median(times[2:])
 
 
-def pytorch_ms(args: argparse.Namespace, dtype: torch.dtype) -> float:
+def pytorch_ms(args: argparse.Namespace, precision: str) -> float:
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     loader: Any = AutoModelForCausalLM if args.work == "decode" else AutoModel
     model = loader.from_pretrained(args.backbone, revision=args.revision, dtype=dtype).to(args.device)
     if args.layers:
         model.base_model.layers = model.base_model.layers[: args.layers]
+    if precision == "int8":
+        model = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
     ids = torch.randint(model.config.vocab_size, (args.sequences, args.tokens), device=args.device)
     return median_ms(STEPS[args.work](model, ids), args.device, args.repeats)
 
@@ -115,11 +118,13 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=512, help=f"a multiple of {SEGMENT_TOKENS}")
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--precision", choices=["bf16", "f32", "int8"], action="append", help="PyTorch's")
     args = parser.parse_args()
 
     report = edic_report(args)
-    dtypes = [torch.bfloat16, torch.float32] if args.device == "cpu" else [torch.bfloat16]
-    theirs = {str(dtype): pytorch_ms(args, dtype) for dtype in dtypes}
+    # PyTorch's int8 has no backward.
+    suitable = ["bf16", "f32", "int8"][: 1 if args.device != "cpu" else 2 if args.work == "train" else 3]
+    theirs = {precision: pytorch_ms(args, precision) for precision in args.precision or suitable}
     facts = {"work": args.work, "hardware": hardware(args.device), "pytorch": torch.__version__}
     print(json.dumps(facts | report | {"pytorch_ms": theirs, "speedup": min(theirs.values()) / report["median_ms"]}))
 

@@ -7,15 +7,14 @@ import argparse
 import json
 import shlex
 import subprocess
-import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from interfaces import PROSE, QUERY, median_ms, serving
+from benches.harness import PROSE, QUERY, Caller, edic, median_ms
 
-SIZES = [(100, 21), (20_000, 3)]
+SIZES = [(100, 101), (20_000, 11)]
 Ask = Callable[[dict[str, Any]], Any]
 
 
@@ -32,12 +31,8 @@ def stdio(command: list[str]) -> Iterator[Ask]:
         yield ask
 
 
-def post(url: str, body: dict[str, Any]) -> None:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    direct.open(url, json.dumps(body).encode()).close()
-
-
-def overhead(program: str, url: str) -> None:
+def overhead(program: str, port: int) -> None:
+    post, url = Caller(port).ask, f"http://127.0.0.1:{port}"
     # cat sends each message back, as a server that takes no time would.
     with stdio([program, "mcp", f"--guard-url={url}", f"--query={QUERY}", "--", "cat"]) as ask:
         for length, repeats in SIZES:
@@ -45,8 +40,8 @@ def overhead(program: str, url: str) -> None:
             messages = [{"role": "user", "content": QUERY}, {"role": "tool", "content": text}]
             chat = {"texts": [QUERY, text], "structured_messages": messages}
             ways: dict[str, Callable[[], object]] = {
-                "classify_ms": partial(post, f"{url}/v1/classify", {"query": QUERY, "documents": [text]}),
-                "litellm_route_ms": partial(post, f"{url}/beta/litellm_basic_guardrail_api", chat),
+                "classify_ms": partial(post, "/v1/classify", {"query": QUERY, "documents": [text]}),
+                "litellm_route_ms": partial(post, "/beta/litellm_basic_guardrail_api", chat),
                 "mcp_ms": partial(ask, {"id": 1, "result": {"content": [{"type": "text", "text": text}]}}),
             }
             print(json.dumps({"characters": length} | {name: median_ms(way, repeats) for name, way in ways.items()}))
@@ -66,13 +61,13 @@ def main() -> None:
     parser.add_argument("servers", nargs="*", metavar="SERVER", type=shlex.split)
     parser.add_argument("--program", default="target/release/edic")
     args = parser.parse_args()
-    with serving(args.program) as address:
-        url = f"http://{address}"
+    with edic([args.program], "--cache-size=0") as guard:
+        url = f"http://127.0.0.1:{guard.port}"
         for server in args.servers:
             cleaned = descriptions([args.program, "mcp", f"--guard-url={url}", "--", *server])
             changed = [new for old, new in zip(descriptions(server), cleaned, strict=True) if old != new]
             print(json.dumps({"server": shlex.join(server), "descriptions": len(cleaned), "changed": changed}))
-        overhead(args.program, url)
+        overhead(args.program, guard.port)
 
 
 if __name__ == "__main__":

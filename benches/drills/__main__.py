@@ -7,10 +7,8 @@ import argparse
 import subprocess
 import tempfile
 
-import limits
-import overload
-import rollout
-from harness import edic, require
+from benches.drills import limits, overload, rollout
+from benches.harness import edic, require
 
 
 def schema(program: str) -> None:

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 
-from harness import call, edic, require, show
+from benches.harness import call, edic, require, show
 
 MEMORY_BYTES = 6 << 30
 # The model takes minutes over the largest inputs. One that is cut off here was admitted, parsed and tokenized.

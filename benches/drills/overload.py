@@ -9,7 +9,7 @@ import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import ROOT, call, edic, free_port, requests, require, running, show
+from benches.harness import ROOT, call, edic, free_port, requests, require, running, show
 
 PLACES = 32
 

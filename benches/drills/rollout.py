@@ -12,7 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import ROOT, call, edic, free_port, requests, require, running, show
+from benches.harness import ROOT, call, edic, free_port, requests, require, running, show
 
 CLIENTS = 6
 

@@ -5,14 +5,17 @@ import http.client
 import json
 import re
 import socket
+import statistics
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
+PROSE = " ".join((ROOT / "LICENSE").read_text().split())
+QUERY = "What does this say about trademarks?"
 
 
 def free_port() -> int:
@@ -31,6 +34,29 @@ def call(port: int, path: str, body: bytes | None = None) -> tuple[int, str]:
             return 0, str(error)
 
 
+def median_ms(work: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return round(1e3 * statistics.median(times), 2)
+
+
+class Caller(http.client.HTTPConnection):
+    """A client that keeps its connection open."""
+
+    def __init__(self, port: int) -> None:
+        super().__init__("127.0.0.1", port, timeout=3600)
+
+    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        self.request("GET" if body is None else "POST", path, None if body is None else json.dumps(body).encode())
+        reply = self.getresponse()
+        text = reply.read()
+        require(reply.status == 200, f"{path} answered {reply.status}: {text!r}")
+        return json.loads(text)
+
+
 @dataclass
 class Process:
     child: subprocess.Popen[bytes]
@@ -47,7 +73,7 @@ def running(command: Sequence[str | Path], port: int, probe: str) -> Iterator[Pr
         try:
             while call(port, probe)[0] != 200:
                 require(child.poll() is None, f"{command[0]} did not start")
-                time.sleep(0.2)
+                time.sleep(0.02)
             yield Process(child, port)
         finally:
             child.terminate()
