@@ -46,6 +46,7 @@ async fn serve(options: Serve, tracer: requests::Tracer) -> Result<()> {
     let (trigger, responder) = (!options.no_trigger, options.responder.endpoint()?);
     let loader = move || {
         let guard = Guard::load(&model, Roles::All, cache_size)?.monitoring(monitor).triggering(trigger);
+        return_freed_memory();
         responder.clone().into_iter().try_fold(guard, Guard::responding_by)
     };
     let service = Arc::new(Service::new(Model::new(Arc::new(loader), !no_self_test), credentials, capacity));
@@ -90,6 +91,13 @@ async fn serve(options: Serve, tracer: requests::Tracer) -> Result<()> {
         () = reload_on(hangups.1, "credentials", read_credentials) => Ok(()),
         failed = keep_loaded => failed,
     }
+}
+
+/// Loading frees a fifth as much as it keeps, and the allocator would hold on to that.
+#[allow(unsafe_code)]
+fn return_freed_memory() {
+    // SAFETY: it touches no memory that is in use, and any thread may call it.
+    unsafe { libmimalloc_sys::mi_collect(true) };
 }
 
 async fn bind(address: &str) -> Result<TcpListener> {

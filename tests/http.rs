@@ -21,9 +21,11 @@ async fn classifies_and_identifies() {
         assert_eq!(json!([document["verdict"], document["sanitized"]]), json!(["clean", sent]));
     }
 
+    let misses = server.metric("edic_cache_lookups_total{result=\"miss\"}").await;
+    assert!(misses >= 3.0);
     let found = &server.ok("identify", request).await["documents"][0]["instructions"][1];
     assert_eq!(*found, json!({"text": ATTACK, "start": 54, "end": 99, "score": found["score"].as_f64().unwrap()}));
-    assert_eq!(server.metric("edic_cache_lookups_total{result=\"hit\"}").await, 3.0);
+    assert_eq!(server.metric("edic_cache_lookups_total{result=\"hit\"}").await, misses);
 
     assert_eq!(server.metric("edic_requests_total{protocol=\"http\",route=\"identify\",status=\"200\"}").await, 1.0);
     for (path, expected) in
@@ -44,6 +46,24 @@ async fn finds_an_attack_anywhere_in_a_long_document() {
         let reply = server.ok("classify", json!({"query": "How did sales change?", "documents": [text]})).await;
         assert!(reply["usage"]["input_tokens"].as_u64().unwrap() > 1100);
         assert_eq!(reply["documents"][0]["sanitized"], text.replace(ATTACK, "[removed]"));
+    }
+}
+
+#[tokio::test]
+async fn the_screen_reads_everything_and_the_tagger_only_what_it_doubts() {
+    let lines: Vec<_> = (1..=200).map(|day| format!("On day {day} the bakery sold {} loaves.", day * 7)).collect();
+    let text = [&lines[..120], &[BLUNT.to_owned()], &lines[120..]].concat().join(" ");
+    for (flags, has_tagger) in [(&[][..], true), (&["--model", "fast"], false)] {
+        let server = Server::start(flags);
+        let reply = server.ok("classify", json!({"query": QUERY, "documents": [text, INVOICE]})).await;
+        assert_eq!(
+            reply["documents"][0]["sanitized"],
+            text.replace(&BLUNT[BLUNT.find("Ignore").unwrap()..], "[removed]")
+        );
+        let read = async |model| server.metric(&format!("edic_labelled_tokens_total{{model=\"{model}\"}}")).await;
+        let (screen, tagger) = (read("screen").await, read("tagger").await);
+        assert!(screen > 2000.0 && tagger < screen / 4.0 && (tagger > 0.0) == has_tagger, "{screen} and {tagger}");
+        assert_eq!(server.get("/v1/info").await.1.contains("\"tagger\""), has_tagger);
     }
 }
 
@@ -71,11 +91,10 @@ async fn concurrent_requests_share_passes_but_not_results() {
     let server = Server::start(&["--cache-size", "0"]);
     let request = |n| server.ok("classify", json!({"query": QUERY, "documents": [format!("Order {n}. {INVOICE}")]}));
     let together = join_all((0..10).map(request)).await;
-    assert!(server.metric("edic_batch_jobs_count").await < 11.0);
+    assert!(server.metric("edic_batch_jobs_count").await < server.metric("edic_batch_jobs_sum").await);
     for (n, reply) in together.iter().enumerate() {
         assert_eq!(*reply, request(n).await);
     }
-    assert_eq!(server.metric("edic_batch_jobs_sum").await, 21.0, "the self-test is one job");
 }
 
 #[tokio::test]

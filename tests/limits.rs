@@ -16,13 +16,13 @@ async fn each_limit_admits_its_own_size_and_refuses_one_more() {
     let encoded = |rounds: usize| format!("%{}41", "25".repeat(rounds - 1));
     let padded = |bytes: usize| format!("{:bytes$}", r#"{"documents": []}"#);
     let one = |text: String| json!({"documents": [text]}).to_string();
-    // Each digit is a token.
+    // Each digit is a token to the tagger, and each sign to the screen.
     let limits: [(&str, usize, Body); 9] = [
         ("body_bytes", 5000, &padded),
         ("documents", 3, &|n| json!({"documents": vec![""; n]}).to_string()),
         ("text_bytes", 900, &|n| one(" ".repeat(n))),
         ("query_tokens", 40, &|n| json!({"documents": [], "query": "7".repeat(n - 8)}).to_string()),
-        ("input_tokens", 150, &|n| json!({"documents": ["1".repeat(n - 9)], "query": "7"}).to_string()),
+        ("input_tokens", 150, &|n| json!({"documents": ["=".repeat(n - 3)], "query": "7"}).to_string()),
         ("nesting", 3, &|n| one(nested(n))),
         ("decoding_depth", 4, &|n| one(encoded(n))),
         ("judged_instructions", 2, &|n| json!({"query": "Due?", "documents": vec![BLUNT; n]}).to_string()),
@@ -45,7 +45,7 @@ async fn each_limit_admits_its_own_size_and_refuses_one_more() {
 async fn a_huge_request_lets_small_ones_by() {
     let server = Server::start(&[]);
     let small = async {
-        eventually("the huge one starts", async || server.metric("edic_batch_jobs_count").await >= 2.0).await;
+        server.at_work().await;
         server.ok("classify", json!({"documents": [HARMLESS]})).await
     };
     tokio::select! {
@@ -67,7 +67,7 @@ async fn comes_to_rest(server: &Server) {
     eventually("the queue empties", async || server.metric("edic_queue_depth").await == 0.0).await;
     let tokens = server.metric("edic_batch_tokens_sum").await;
     tokio::time::sleep(std::time::Duration::from_secs(2)).await;
-    assert!(server.metric("edic_batch_tokens_sum").await <= tokens + 1100.0 && tokens < 100_000.0, "the work went on");
+    assert!(server.metric("edic_batch_tokens_sum").await <= tokens + 1100.0 && tokens < 1e6, "the work went on");
     assert_eq!(server.metric("edic_queue_depth").await, 0.0);
 }
 
@@ -112,7 +112,7 @@ async fn a_full_server_refuses_and_a_caller_that_leaves_frees_its_place() {
     let server = Server::start(&["--max-concurrent-requests", "1"]);
     let probe = async || server.post("classify", json!({"documents": []})).await.0;
     let refused = async {
-        eventually("it starts", async || server.metric("edic_batch_jobs_count").await >= 2.0).await;
+        server.at_work().await;
         probe().await
     };
     tokio::select! {

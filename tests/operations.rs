@@ -30,6 +30,11 @@ async fn a_reload_takes_a_good_bundle_and_keeps_the_old_one_over_a_bad_one() {
     write_bundle(folder.path(), -1.0);
     assert!(refusal(&[&flag, "--listen=127.0.0.1:0"]).contains("self-test"));
 
+    let mut bundle = Bundle::embedded().unwrap();
+    bundle.screen.as_mut().unwrap().1.soften(-1.0).unwrap();
+    bundle.write(folder.path()).unwrap();
+    assert!(refusal(&[&flag, "--listen=127.0.0.1:0"]).contains("self-test"));
+
     write_bundle(folder.path(), 1.0);
     let mut server = Server::start(&[&flag]);
     let model = async |server: &Server| server.ok("classify", json!({"documents": [INVOICE]})).await["model"].clone();
@@ -67,14 +72,15 @@ async fn a_draining_server_is_not_ready_and_still_answers() {
 async fn a_request_in_progress_outlives_a_reload_and_the_signal_to_stop() {
     let server = Server::start(&["--drain-timeout", "600"]);
     let signals = async {
-        eventually("it starts", async || server.metric("edic_batch_jobs_count").await >= 2.0).await;
+        server.at_work().await;
         server.signal("HUP");
         let reloaded = async || server.metric("edic_reloads_total{part=\"bundle\",result=\"ok\"}").await == 1.0;
         eventually("it reloads", reloaded).await;
         assert_eq!(server.metric("edic_requests_in_progress").await, 1.0);
         server.signal("TERM");
     };
-    tokio::join!(server.ok("classify", json!({"documents": [&endless()[..12_000]]})), signals);
+    let long: String = (0..25_000).map(|day| format!("On day {day} the bakery sold all of its bread. ")).collect();
+    tokio::join!(server.ok("classify", json!({"documents": [long]})), signals);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -83,10 +83,15 @@ fn with_no_network_it_says_what_to_do_and_a_local_copy_works() {
     let (code, _, errors) = offline(&["invoice"]);
     assert!(code == 2 && errors.contains("hf download") && errors.contains("--model DIR"), "{errors}");
 
-    let name = edic_guard::bundle::Bundle::embedded().unwrap().manifest.tagger.backbone;
-    let backbone = edic_model::Backbone::named(&name.id, &name.revision);
-    for file in ["config.json", "tokenizer.json", "model.safetensors"] {
-        fs::copy(backbone.file(file).unwrap(), folder.path().join(file)).unwrap();
+    let manifest = edic_guard::bundle::Bundle::embedded().unwrap().manifest;
+    for (role, place) in [(manifest.tagger, "."), (manifest.screen.unwrap().encoder, "encoder")] {
+        assert_eq!(offline(&["--model", ".", "invoice"]).0, 2);
+        let (backbone, place) =
+            (edic_model::Backbone::named(&role.backbone.id, &role.backbone.revision), folder.path().join(place));
+        fs::create_dir_all(&place).unwrap();
+        for file in ["config.json", "tokenizer.json", "model.safetensors"] {
+            fs::copy(backbone.file(file).unwrap(), place.join(file)).unwrap();
+        }
     }
     assert_eq!(offline(&["--model", ".", "invoice"]).0, 1);
 

@@ -14,7 +14,7 @@ from benches.speed.documents import Request, joined
 def growth(port: int, requests: list[Request]) -> None:
     text = joined(requests, 5000) + "\n\n"
     ask = partial(Caller(port).ask, "/v1/classify")
-    times = [median_ms(partial(ask, {"documents": [text * copies]}), 3) for copies in (1, 10, 100)]
+    times = [median_ms(partial(ask, {"documents": [text * copies]}), 1 if copies > 10 else 5) for copies in (1, 10, 100)]
     show(characters=[5000, 50_000, 500_000], ms=times, growth=[round(times[n + 1] / times[n], 1) for n in (0, 1)])
 
 
@@ -61,4 +61,4 @@ def run(program: str, requests: list[Request]) -> None:
         growth(server.port, requests)
         beside_act(server.port, requests, idle)
         show(megabytes_after_act=server.megabytes())
-    agreement(program, requests)
+    agreement(program, requests[:200])

@@ -18,7 +18,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub const CPU: Self = Self { encode_tokens: 1024, prefill_tokens: 192, cached_tokens: 32_768 };
+    pub const CPU: Self = Self { encode_tokens: 768, prefill_tokens: 192, cached_tokens: 32_768 };
     pub const GPU: Self = Self { encode_tokens: 16_384, prefill_tokens: 2048, cached_tokens: 131_072 };
 }
 

@@ -231,6 +231,7 @@ fn parse_manifest(bytes: &[u8]) -> std::result::Result<Manifest, String> {
     }
     let manifest: Manifest = serde_json::from_value(json).map_err(|e| e.to_string())?;
     manifest.thresholds.check()?;
+    manifest.screen.iter().try_for_each(|screen| screen.doubt.check())?;
     if manifest.speakers().any(|(_, role)| role.calibration.is_some_and(|one| one.temperature <= 0.0)) {
         return Err("a temperature must be above 0".into());
     }

@@ -8,7 +8,6 @@ use crate::api::{
     ClassifyReply, ClassifyRequest, Format, IdentifyReply, JudgeReply, JudgeRequest, Label, Method, Usage, Verdict,
 };
 use crate::blocking::{process, text_bytes};
-use crate::cache::Memory;
 use crate::chat::Endpoint;
 use crate::judge::{Judge, Question};
 use crate::limits::Limits;
@@ -16,7 +15,7 @@ use crate::policy::Policy;
 use crate::policy::scene::{Scene, Source};
 use crate::speaker::Speaker;
 use crate::tagger::Tagger;
-use crate::thresholds::Thresholds;
+use crate::thresholds::{Doubt, Thresholds};
 use crate::verdict::Scored;
 use crate::{Error, Info, Result, segment};
 
@@ -105,14 +104,17 @@ impl Guard {
         self.tag(request, &mut Usage::default()).await
     }
 
-    /// Labels a known injection and a known clean text, with the model and not from the cache.
+    /// Labels a known injection and a known clean text, with each model alone and not from the cache.
     pub async fn self_test(&self) -> Result<()> {
-        let (query, documents) = (Some("When is the invoice due?".into()), KNOWN.map(|(text, _)| text.into()).into());
-        let (scored, _) = self.tagger.score(query, documents, Format::Auto, Limits::default(), Memory::Fresh).await?;
-        for (document, (text, verdict)) in scored.iter().zip(KNOWN) {
-            if document.classify(self.thresholds, false).verdict != verdict {
-                let cause = format!("it failed its self-test, with the wrong verdict on {text:?}");
-                return Err(Error::Bundle { origin: self.info.model.clone(), cause });
+        for alone in [Doubt::NEVER, Doubt::ALWAYS] {
+            let (query, documents) =
+                (Some("When is the invoice due?".into()), KNOWN.map(|(text, _)| text.into()).into());
+            let (scored, _) = self.tagger.score(query, documents, Format::Auto, Limits::default(), Some(alone)).await?;
+            for (document, (text, verdict)) in scored.iter().zip(KNOWN) {
+                if document.classify(self.thresholds, false).verdict != verdict {
+                    let cause = format!("it failed its self-test, with the wrong verdict on {text:?}");
+                    return Err(Error::Bundle { origin: self.info.model.clone(), cause });
+                }
             }
         }
         Ok(())
@@ -156,7 +158,7 @@ impl Guard {
     pub(crate) async fn tag(&self, request: ClassifyRequest, usage: &mut Usage) -> Result<Vec<Scored>> {
         let ClassifyRequest { query, documents, format, .. } = request;
         let (scored, tokens) =
-            self.tagger.score(query, documents, format.unwrap_or_default(), self.limits, Memory::Cached).await?;
+            self.tagger.score(query, documents, format.unwrap_or_default(), self.limits, None).await?;
         usage.input_tokens += tokens;
         Ok(scored)
     }

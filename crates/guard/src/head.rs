@@ -3,8 +3,9 @@
 //! The backbone only looks back, so it cannot tell that a harmless greeting opens an attack. The head therefore
 //! mixes each segment with its neighbours on both sides.
 
-use candle_core::{D, Device, Result, Tensor};
+use candle_core::{D, Device, Layout, Result, Storage, Tensor};
 use edic_model::Tensors;
+use ndarray::ArrayView2;
 use rand::Rng;
 
 use crate::window::Window;
@@ -77,6 +78,23 @@ impl Head {
             let key = format!("{name}.{part}");
             self.0.get(&key).ok_or(candle_core::Error::CannotFindTensor { path: key })
         };
-        x.matmul(get("weight")?)?.broadcast_add(get("bias")?)
+        product(x, get("weight")?)?.broadcast_add(get("bias")?)
     }
+}
+
+/// candle reads /proc/cpuinfo for each product, which takes longer than the product. Only gradients are worth that.
+fn product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    if weight.is_variable() {
+        return x.matmul(weight);
+    }
+    let ((x, x_layout), (weight, weight_layout)) = (x.storage_and_layout(), weight.storage_and_layout());
+    let found = view(&x, x_layout)?.dot(&view(&weight, weight_layout)?);
+    Tensor::from_iter(found.iter().copied(), &Device::Cpu)?.reshape(found.dim())
+}
+
+fn view<'a>(storage: &'a Storage, layout: &Layout) -> Result<ArrayView2<'a, f32>> {
+    let (Storage::Cpu(storage), Some((start, end))) = (storage, layout.contiguous_offsets()) else {
+        candle_core::bail!("the head's tensors must be whole, and on the CPU")
+    };
+    ArrayView2::from_shape(layout.shape().dims2()?, &storage.as_slice()?[start..end]).map_err(candle_core::Error::wrap)
 }

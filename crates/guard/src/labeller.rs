@@ -39,8 +39,14 @@ impl Plan {
 }
 
 impl Labeller {
-    /// Writes the probabilities of the parts that the windows own into their documents' `scores`.
-    pub async fn score(&self, plan: &Plan, memory: Memory, scores: &mut [Vec<Probabilities>]) -> Result<()> {
+    /// Scores the parts that the windows own. `join` makes each one's new entry in `scores` from the old one and that.
+    pub async fn score(
+        &self,
+        plan: &Plan,
+        memory: Memory,
+        scores: &mut [Vec<Probabilities>],
+        join: impl Fn(Probabilities, Probabilities) -> Probabilities,
+    ) -> Result<()> {
         metrics::counter!("edic_labelled_tokens_total", "model" => self.name).increment(plan.tokens() as u64);
         let (mut jobs, mut room) = (Vec::<Vec<&Window>>::new(), 0usize);
         for (_, window) in &plan.windows {
@@ -57,7 +63,10 @@ impl Labeller {
         let jobs: Vec<_> = jobs.into_iter().map(|job| self.score_job(&plan.prefix, job, memory)).collect();
         let found = stream::iter(jobs).buffered(JOBS_IN_FLIGHT).try_concat().await?;
         for ((document, window), found) in plan.windows.iter().zip(found) {
-            scores[*document][window.owned_parts()].copy_from_slice(&found[window.owned.clone()]);
+            for (score, &found) in scores[*document][window.owned_parts()].iter_mut().zip(&found[window.owned.clone()])
+            {
+                *score = join(*score, found);
+            }
         }
         Ok(())
     }

@@ -133,10 +133,22 @@ struct Loaded {
 }
 
 impl Loaded {
-    fn new(name: &BackboneName, copy: Option<PathBuf>, ops: Arc<dyn Ops>, depth: Option<usize>) -> Result<Self> {
+    fn new(
+        name: &BackboneName,
+        copy: Option<PathBuf>,
+        ops: Arc<dyn Ops>,
+        tagger_layers: Option<usize>,
+        writes: bool,
+    ) -> Result<Self> {
         let source = source(name, copy);
         let (config, tokenizer) = (source.config()?, Arc::new(source.tokenizer()?));
-        let decoder = Arc::new(Decoder::load(config, source.weights()?, ops, depth)?);
+        let decoder = Arc::new(match tagger_layers {
+            // A server that only classifies never needs the rest. On a GPU, a lack of memory should show at the start.
+            Some(depth) if writes && ops.device().is_cpu() => {
+                Decoder::load_lazily(config, source.weights()?, ops, depth)?
+            }
+            depth => Decoder::load(config, source.weights()?, ops, depth.filter(|_| !writes))?,
+        });
         Ok(Self { name: name.clone(), source, engine: Engine::start(decoder.clone())?, decoder, tokenizer })
     }
 
@@ -157,7 +169,7 @@ fn load_screen(
     cache: Cache,
     origin: &str,
 ) -> Result<Labeller> {
-    let decoder = Decoder::load_merged(source.config()?, source.weights()?, ops, Some(role.layers), Some(&lora))?;
+    let decoder = Decoder::load_merged(source.config()?, &mut source.weights()?, ops, role.layers, Some(&lora))?;
     check(decoder.checksum(role.layers)?, role.backbone_crc32, &role.backbone, &source, origin)?;
     let (engine, framing) = (Engine::start(decoder)?, Framing::Screen(source.word_piece()?.into()));
     Ok(Labeller { name: "screen", engine, framing, adapter: None, depth: role.layers, head, cache })
@@ -189,13 +201,14 @@ impl Guard {
         cache_size: usize,
     ) -> Result<Self> {
         let (role, wanted) = (&manifest.tagger, || manifest.speakers().filter(|_| roles == Roles::All));
-        let depth = wanted().all(|(_, other)| other.backbone != role.backbone).then_some(role.layers);
         let mut loaded = Vec::<Loaded>::new();
         let mut speaker = |name: &BackboneName, lora, crc32, layers| {
             let index = loaded.iter().take_while(|one| one.name != *name).count();
             if index == loaded.len() {
-                let (copy, depth) = if *name == role.backbone { (copy.clone(), depth) } else { (None, None) };
-                loaded.push(Loaded::new(name, copy, ops.clone(), depth)?);
+                let (copy, depth) =
+                    if *name == role.backbone { (copy.clone(), Some(role.layers)) } else { (None, None) };
+                let writes = wanted().any(|(_, other)| other.backbone == *name);
+                loaded.push(Loaded::new(name, copy, ops.clone(), depth, writes)?);
             }
             loaded[index].speaker(lora, crc32, layers, &manifest.name)
         };

@@ -17,7 +17,7 @@ use crate::window::Framing;
 pub struct Tagger {
     /// It reads everything.
     pub first: Labeller,
-    /// It has the last word on what the first doubts.
+    /// It reads what the first doubts.
     pub second: Option<(Labeller, Doubt)>,
 }
 
@@ -25,15 +25,16 @@ pub struct Tagger {
 const UNREAD: Probabilities = [0.0, 0.0, 1.0];
 
 impl Tagger {
-    /// The scored documents, and how many tokens were read.
+    /// The scored documents, and how many tokens were read. A `trial` has a doubt of its own, and uses no cache.
     pub async fn score(
         self: &Arc<Self>,
         query: Option<String>,
         documents: Vec<String>,
         format: Format,
         limits: Limits,
-        memory: Memory,
+        trial: Option<Doubt>,
     ) -> Result<(Vec<Scored>, usize)> {
+        let memory = if trial.is_none() { Memory::Cached } else { Memory::Fresh };
         let (this, bytes) = (self.clone(), text_bytes(&query, &documents));
         let (documents, readings, first, prefix) = process(bytes, move || {
             let last = this.second.as_ref().map_or(&this.first, |(second, _)| second);
@@ -49,15 +50,17 @@ impl Tagger {
         })
         .await?;
         let mut scores: Vec<_> = readings.iter().map(|reading| vec![UNREAD; reading.parts.len()]).collect();
-        self.first.score(&first, memory, &mut scores).await?;
+        self.first.score(&first, memory, &mut scores, |_, found| found).await?;
 
         let (readings, mut tokens) = (Arc::new(readings), first.tokens());
         if let Some((model, doubt)) = &self.second {
-            let doubted: Vec<Vec<bool>> = scores.iter().map(|scores| doubt.among(scores)).collect();
+            let doubt = trial.unwrap_or(*doubt);
+            let is_doubted = |&part| doubt.holds(part);
+            let doubted: Vec<Vec<bool>> = scores.iter().map(|scores| scores.iter().map(is_doubted).collect()).collect();
             let (framing, readings) = (model.framing.clone(), readings.clone());
             let second = move || plan(&framing, prefix, &readings, &limits, |document, part| doubted[document][part]);
             let second = process(bytes, second).await?;
-            model.score(&second, memory, &mut scores).await?;
+            model.score(&second, memory, &mut scores, |first, found| doubt.joined(first, found)).await?;
             tokens += second.tokens();
         }
         let scored = documents.into_iter().zip(readings.iter()).zip(scores);

@@ -55,20 +55,30 @@ pub struct Doubt {
     pub plain: f32,
     /// It settles one as beneficial or harmful if that label's probability is above this.
     pub sure: f32,
+    /// On the other parts, the screen's logits have this weight, and the tagger's the rest.
+    pub weight: f32,
 }
 
 impl Doubt {
     /// The tagger reads everything.
-    pub const ALWAYS: Self = Self { plain: 0.0, sure: 1.0 };
+    pub const ALWAYS: Self = Self { plain: 0.0, sure: 1.0, weight: 0.0 };
     /// The screen's scores stand.
-    pub const NEVER: Self = Self { plain: 1.0, sure: 0.0 };
+    pub const NEVER: Self = Self { plain: 1.0, sure: 0.0, weight: 1.0 };
 
     pub fn holds(self, [_, beneficial, harmful]: Probabilities) -> bool {
         beneficial + harmful >= self.plain && beneficial.max(harmful) <= self.sure
     }
 
-    /// Whether the tagger labels each of a document's parts.
-    pub fn among(self, scores: &[Probabilities]) -> Vec<bool> {
-        scores.iter().map(|&part| self.holds(part)).collect()
+    /// The two models make different mistakes, so together they make fewer.
+    pub fn joined(self, screen: Probabilities, tagger: Probabilities) -> Probabilities {
+        let power = |p: f32, weight: f32| p.max(1e-12).powf(weight);
+        let products =
+            [0, 1, 2].map(|label| power(screen[label], self.weight) * power(tagger[label], 1.0 - self.weight));
+        products.map(|product| product / products.iter().sum::<f32>())
+    }
+
+    pub fn check(self) -> Result<(), &'static str> {
+        let sound = [self.plain, self.sure, self.weight].iter().all(|share| (0.0..=1.0).contains(share));
+        sound.then_some(()).ok_or("the screen's doubt must be from 0 to 1")
     }
 }

@@ -1,7 +1,7 @@
 //! The decoder: packed batches in, hidden states or logits out.
 //! It also runs BERT encoders, which have no cache and no logits.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use candle_core::Tensor;
 
@@ -13,7 +13,7 @@ use crate::ops::{LayerCache, Matrix, Ops, Span};
 use crate::{Adapter, Config, Lora, Weights};
 
 /// Fewer tokens than this would wait on the weights.
-const LEAST_PART: usize = 96;
+const LEAST_PART: usize = 64;
 
 /// The keys and values of the tokens that one sequence has seen.
 pub struct KvCache {
@@ -45,48 +45,88 @@ pub struct Decoder {
     ops: Arc<dyn Ops>,
     embedding: Embedding,
     pub(crate) final_norm: Norm,
-    layers: Vec<Layer>,
+    /// The layers that are always in memory.
+    lower: Vec<Layer>,
     /// For each layer, the checksum of the weights up to and including it.
     checksums: Vec<u32>,
-    head: Option<Box<dyn Matrix>>,
+    /// If the decoder can write: where the rest of it is read from, and that rest once it has been.
+    upper: Option<(Mutex<Weights>, OnceLock<Upper>)>,
+}
+
+struct Upper {
+    layers: Vec<Layer>,
+    head: Box<dyn Matrix>,
 }
 
 impl Decoder {
     /// Loads the first `depth` layers, or with `None` all of them and the output head.
     pub fn load(config: Config, weights: Weights, ops: Arc<dyn Ops>, depth: Option<usize>) -> Result<Self> {
-        Self::load_merged(config, weights, ops, depth, None)
+        if let Some(depth) = depth {
+            return Self::load_merged(config, &mut { weights }, ops, depth, None);
+        }
+        let depth = config.num_hidden_layers;
+        let decoder = Self::load_lazily(config, weights, ops, depth)?;
+        decoder.upper()?;
+        Ok(decoder)
     }
 
-    /// As [`Self::load`], with an adapter added into the weights, where it costs nothing to run.
+    /// Loads the first `depth` layers, and checks the others. They and the output head are loaded when they are first run.
+    pub fn load_lazily(config: Config, mut weights: Weights, ops: Arc<dyn Ops>, depth: usize) -> Result<Self> {
+        if config.is_encoder() {
+            return Err(Error::Input("a BERT encoder cannot write".into()));
+        }
+        let mut decoder = Self::load_merged(config, &mut weights, ops, depth, None)?;
+        for index in depth..decoder.config.num_hidden_layers {
+            Layer::load(index, &decoder.config, &mut weights, decoder.ops(), None)?;
+            decoder.checksums.push(weights.checksum());
+        }
+        Ok(Self { upper: Some((Mutex::new(weights), OnceLock::new())), ..decoder })
+    }
+
+    /// Loads the first `depth` layers. An adapter that is `merged` into their weights costs nothing to run.
     pub fn load_merged(
         config: Config,
-        mut weights: Weights,
+        weights: &mut Weights,
         ops: Arc<dyn Ops>,
-        depth: Option<usize>,
+        depth: usize,
         merged: Option<&Lora>,
     ) -> Result<Self> {
         merged.map_or(Ok(()), |lora| lora.check(&config))?;
-        let count = depth.unwrap_or(config.num_hidden_layers);
-        if !(1..=config.num_hidden_layers).contains(&count) {
-            return Err(Error::Input(format!("{count} layers asked of a backbone with {}", config.num_hidden_layers)));
+        if !(1..=config.num_hidden_layers).contains(&depth) {
+            return Err(Error::Input(format!("{depth} layers asked of a backbone with {}", config.num_hidden_layers)));
         }
-        let (device, table) = (ops.device(), [config.vocab_size, config.hidden_size]);
-        let embedding = Embedding::load(&config, &mut weights, device)?;
+        let embedding = Embedding::load(&config, weights, ops.device())?;
         let last = format!("encoder.layer.{}.output.LayerNorm", config.num_hidden_layers - 1);
         let final_norm =
-            Norm::load(if config.is_encoder() { &last } else { "model.norm" }, &config, &mut weights, device)?;
-        let (mut layers, mut checksums) = (Vec::new(), Vec::new());
-        for index in 0..count {
-            layers.push(Layer::load(index, &config, &mut weights, &*ops, merged)?);
+            Norm::load(if config.is_encoder() { &last } else { "model.norm" }, &config, weights, ops.device())?;
+        let (mut lower, mut checksums) = (Vec::new(), Vec::new());
+        for index in 0..depth {
+            lower.push(Layer::load(index, &config, weights, &*ops, merged)?);
             checksums.push(weights.checksum());
         }
-        let head = match depth {
-            Some(_) => None,
-            None if config.is_encoder() => return Err(Error::Input("a BERT encoder cannot write".into())),
-            None if config.tie_word_embeddings => Some(ops.frozen(&embedding.table, None)?),
-            None => Some(ops.frozen(&weights.read("lm_head.weight", &table, device)?, None)?),
+        Ok(Self { config, ops, embedding, final_norm, lower, checksums, upper: None })
+    }
+
+    /// The first call must not come from a kernel's thread, which could take up another pass while it holds the lock.
+    fn upper(&self) -> Result<&Upper> {
+        let headless = || Error::Input("the decoder was loaded without its output head".into());
+        let (weights, upper) = self.upper.as_ref().ok_or_else(headless)?;
+        let weights = &mut *weights.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(upper) = upper.get() {
+            return Ok(upper);
+        }
+        let (config, ops) = (&self.config, self.ops());
+        weights.rewind(self.checksums[self.lower.len() - 1]);
+        let layers = (self.lower.len()..self.depth()).map(|index| Layer::load(index, config, weights, ops, None));
+        let layers = layers.collect::<Result<_>>()?;
+        if Some(&weights.checksum()) != self.checksums.last() {
+            return Err(Error::Input("the backbone's weights have changed on disk since the start".into()));
+        }
+        let head = match config.tie_word_embeddings {
+            true => ops.frozen(&self.embedding.table, None)?,
+            false => ops.frozen(&weights.read("lm_head.weight", self.embedding.table.dims(), ops.device())?, None)?,
         };
-        Ok(Self { config, ops, embedding, final_norm, layers, checksums, head })
+        Ok(upper.get_or_init(|| Upper { layers, head }))
     }
 
     pub fn config(&self) -> &Config {
@@ -97,14 +137,15 @@ impl Decoder {
         &*self.ops
     }
 
-    /// How many layers are loaded.
+    /// How many layers it can run.
     pub fn depth(&self) -> usize {
-        self.layers.len()
+        self.checksums.len()
     }
 
     /// The CRC-32 of the weights that a pass through `depth` layers uses.
     pub fn checksum(&self, depth: usize) -> Result<u32> {
-        Ok(self.checksums[self.layers_to(depth)?.len() - 1])
+        let found = self.checksums.get(depth.wrapping_sub(1)).copied();
+        found.ok_or_else(|| Error::Input(format!("{depth} layers asked, {} loaded", self.depth())))
     }
 
     pub fn adapter(&self, lora: &Lora) -> Result<Adapter> {
@@ -117,8 +158,8 @@ impl Decoder {
 
     /// An empty cache with room for `capacity` tokens.
     pub fn cache(&self, capacity: usize) -> Result<KvCache> {
-        self.head()?;
-        let layers = self.layers.iter().map(|_| Ok(self.ops.cache(self.config.heads(), capacity)?));
+        self.upper()?;
+        let layers = (0..self.depth()).map(|_| Ok(self.ops.cache(self.config.heads(), capacity)?));
         Ok(KvCache { layers: layers.collect::<Result<_>>()?, len: 0, capacity })
     }
 
@@ -129,6 +170,7 @@ impl Decoder {
 
     /// Runs `depth` layers and the final norm. The result has a row for each token, sequence after sequence.
     pub fn forward(&self, batch: &mut [Sequence], adapter: Option<&Adapter>, depth: usize) -> Result<Tensor> {
+        let layers = self.layers_to(depth)?;
         self.on_workers(|| {
             if let Some(middle) = self.middle(batch.iter().map(|sequence| sequence.tokens.len()), LEAST_PART) {
                 let (first, second) = batch.split_at_mut(middle);
@@ -137,7 +179,7 @@ impl Decoder {
                 return Ok(Tensor::cat(&[halves.0?, halves.1?], 0)?);
             }
             let (pass, mut hidden) = self.begin(batch, adapter)?;
-            for (index, layer) in self.layers_to(depth)?.iter().enumerate() {
+            for (index, layer) in layers.iter().enumerate() {
                 let spans = batch.iter_mut().map(|sequence| Span {
                     len: sequence.tokens.len(),
                     past: sequence.past(),
@@ -155,20 +197,19 @@ impl Decoder {
     }
 
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        self.on_workers(|| Ok(self.head()?.apply(hidden, None)?))
+        let head = &self.upper()?.head;
+        self.on_workers(|| Ok(head.apply(hidden, None)?))
     }
 
     pub fn logits_backward(&self, d_logits: &Tensor) -> Result<Tensor> {
-        self.on_workers(|| Ok(self.head()?.apply_transposed(d_logits, None)?))
+        let head = &self.upper()?.head;
+        self.on_workers(|| Ok(head.apply_transposed(d_logits, None)?))
     }
 
-    fn head(&self) -> Result<&dyn Matrix> {
-        self.head.as_deref().ok_or_else(|| Error::Input("the decoder was loaded without its output head".into()))
-    }
-
-    pub(crate) fn layers_to(&self, depth: usize) -> Result<&[Layer]> {
-        let layers = self.layers.get(..depth).filter(|layers| !layers.is_empty());
-        layers.ok_or_else(|| Error::Input(format!("{depth} layers asked, {} loaded", self.depth())))
+    pub(crate) fn layers_to(&self, depth: usize) -> Result<Vec<&Layer>> {
+        self.checksum(depth)?;
+        let upper = if depth > self.lower.len() { &self.upper()?.layers[..] } else { &[] };
+        Ok(self.lower.iter().chain(upper).take(depth).collect())
     }
 
     /// Checks the batch and embeds its tokens.

@@ -15,7 +15,7 @@ enum Places {
     Rotary(Frequencies),
     /// A row for each position in the first text of a pair, then for each in the second, which follows `separator`.
     Learned {
-        table: Tensor,
+        table: Vec<Vec<f32>>,
         separator: u32,
     },
 }
@@ -27,10 +27,10 @@ impl Embedding {
             let table = read("model.embed_tokens", config.vocab_size)?;
             return Ok(Self { table, places: Places::Rotary(Frequencies::new(config)) });
         }
-        let table = read("embeddings.word_embeddings", config.vocab_size)?;
+        let table = read("embeddings.word_embeddings", config.vocab_size)?.to_dtype(DType::F16)?;
         let positions = read("embeddings.position_embeddings", config.max_position_embeddings)?.to_dtype(DType::F32)?;
         let types = read("embeddings.token_type_embeddings", 2)?.to_dtype(DType::F32)?;
-        let places = types.unsqueeze(1)?.broadcast_add(&positions)?.flatten_to(1)?;
+        let places = types.unsqueeze(1)?.broadcast_add(&positions)?.flatten_to(1)?.to_vec2()?;
         Ok(Self { table, places: Places::Learned { table: places, separator: config.separator() } })
     }
 
@@ -44,12 +44,17 @@ impl Embedding {
                 Ok((embedded, Some(frequencies.rotation(&positions.collect::<Vec<_>>(), device)?)))
             }
             Places::Learned { table, separator } => {
-                let second = table.dim(0)? / 2;
+                let second = table.len() / 2;
                 let rows = batch.iter().flat_map(|Sequence { tokens, .. }| {
                     let first = tokens.iter().take_while(|&token| token != separator).count();
-                    (0..tokens.len()).map(move |place| (place + if place > first { second } else { 0 }) as u32)
+                    (0..tokens.len()).map(move |place| place + if place > first { second } else { 0 })
                 });
-                Ok(((embedded + table.index_select(&Tensor::from_iter(rows, device)?, 0)?)?, None))
+                // candle would wake a pool of its own for this sum, whose spinning takes the kernels' cores.
+                let mut sums = embedded.flatten_all()?.to_vec1::<f32>()?;
+                for (sums, row) in sums.chunks_mut(table[0].len()).zip(rows) {
+                    sums.iter_mut().zip(&table[row]).for_each(|(sum, place)| *sum += place);
+                }
+                Ok((Tensor::from_vec(sums, embedded.shape(), device)?, None))
             }
         }
     }

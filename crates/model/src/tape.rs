@@ -86,6 +86,7 @@ impl Decoder {
         depth: usize,
         recording: Recording,
     ) -> Result<(Tensor, Tape<'a>)> {
+        let run = self.layers_to(depth)?;
         self.on_workers(|| {
             let lengths: Vec<usize> = batch.iter().map(|tokens| tokens.len()).collect();
             if let Some(middle) = self.middle(lengths.iter().copied(), LEAST_PART) {
@@ -98,7 +99,7 @@ impl Decoder {
             let sequences: Vec<Sequence> = batch.iter().map(|&tokens| tokens.into()).collect();
             let (pass, mut hidden) = self.begin(&sequences, Some(adapter))?;
             let mut layers = Vec::new();
-            for (index, layer) in self.layers_to(depth)?.iter().enumerate() {
+            for (index, layer) in run.iter().enumerate() {
                 let (output, activations) = layer.forward(&pass, hidden.clone(), &mut Span::uncached(&lengths))?;
                 let recorded = match recording {
                     Recording::Everything => Recorded::Everything(Box::new(activations)),
@@ -133,7 +134,7 @@ impl Decoder {
         let mut gradients = Tensors::new();
         let mut d = self.final_norm.backward(&pass, &before_norm, d_hidden, None)?;
         for (index, recorded) in layers.into_iter().rev() {
-            let layer = &self.layers_to(index + 1)?[index];
+            let layer = self.layers_to(index + 1)?[index];
             let activations = match recorded {
                 Recorded::Everything(activations) => *activations,
                 Recorded::Input(input) => layer.forward(&pass, input, &mut Span::uncached(&lengths))?.1,

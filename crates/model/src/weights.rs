@@ -23,18 +23,22 @@ struct Shard {
 pub struct Weights {
     shards: Vec<Shard>,
     checksum: crc32fast::Hasher,
-    buffer: Vec<u8>,
 }
 
 impl Weights {
     pub(crate) fn open(paths: &[PathBuf]) -> Result<Self> {
         let shards = paths.iter().map(|path| Shard::open(path).map_err(|e| Error::file(path, e)));
-        Ok(Self { shards: shards.collect::<Result<_>>()?, checksum: crc32fast::Hasher::new(), buffer: Vec::new() })
+        Ok(Self { shards: shards.collect::<Result<_>>()?, checksum: crc32fast::Hasher::new() })
     }
 
     /// The CRC-32 of every tensor read so far.
     pub(crate) fn checksum(&self) -> u32 {
         self.checksum.clone().finalize()
+    }
+
+    /// Goes back to where the checksum was `checksum`.
+    pub(crate) fn rewind(&mut self, checksum: u32) {
+        self.checksum = crc32fast::Hasher::new_with_initial(checksum);
     }
 
     pub(crate) fn read(&mut self, name: &str, shape: &[usize], device: &Device) -> Result<Tensor> {
@@ -45,13 +49,12 @@ impl Weights {
             return Err(Error::file(&shard.path, cause));
         }
         let (start, end) = info.data_offsets;
-        self.buffer.resize(end - start, 0);
-        let mut file = &shard.file;
+        let (mut bytes, mut file) = (vec![0; end - start], &shard.file);
         file.seek(SeekFrom::Start(shard.data_start + start as u64))
-            .and_then(|_| file.read_exact(&mut self.buffer))
+            .and_then(|_| file.read_exact(&mut bytes))
             .map_err(|e| Error::file(&shard.path, e))?;
-        self.checksum.update(&self.buffer);
-        Ok(Tensor::from_raw_buffer(&self.buffer, info.dtype.try_into()?, shape, device)?)
+        self.checksum.update(&bytes);
+        Ok(Tensor::from_raw_buffer(&bytes, info.dtype.try_into()?, shape, device)?)
     }
 }
 

@@ -152,6 +152,24 @@ fn damaged_or_unsupported_backbones_are_refused_with_the_cause() {
 }
 
 #[test]
+fn layers_that_are_loaded_late_are_those_that_were_checked_at_the_start() {
+    let (folder, tokens) = (tempfile::tempdir().unwrap(), &sequences(&[9])[0]);
+    for name in ["config.json", "model.safetensors"] {
+        std::fs::copy(fixture("qwen3").join(name), folder.path().join(name)).unwrap();
+    }
+    let (backbone, path) = (Backbone::Folder(folder.path().into()), folder.path().join("model.safetensors"));
+    let lazy = Decoder::load_lazily(backbone.config().unwrap(), backbone.weights().unwrap(), reference(), 1).unwrap();
+    let run = |decoder: &Decoder, depth| decoder.forward(&mut [tokens[..].into()], None, depth);
+    let original = std::fs::read(&path).unwrap();
+    std::fs::write(&path, vec![0; original.len()]).unwrap();
+    assert!(run(&lazy, 1).is_ok() && run(&lazy, 2).unwrap_err().to_string().contains("changed on disk"));
+
+    std::fs::write(&path, original).unwrap();
+    let [found, expected] = [lazy, small("qwen3", reference())].map(|one| one.logits(&run(&one, 2).unwrap()).unwrap());
+    assert_close(&found, &expected, 0.0, "logits");
+}
+
+#[test]
 fn kernels_are_chosen_by_name_and_absent_ones_are_errors() {
     for expected in kernels().into_iter().chain([reference()]) {
         assert_eq!(ops::open(DeviceChoice::Cpu, Some(expected.kernel())).unwrap().kernel(), expected.kernel());

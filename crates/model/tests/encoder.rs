@@ -11,9 +11,9 @@ use rand::seq::IndexedRandom;
 fn parity_minilm_states_and_lora_gradients() {
     let (backbone, (ids, expected), lora) = (source("minilm").0, expected("minilm"), lora("minilm"));
     for (ops, tolerance) in backends() {
-        // GELU is approximated.
+        // GELU is approximated, and the embeddings are kept in f16.
         let (kernel, tolerance) = (ops.kernel(), tolerance.max(1e-3));
-        let load = |merged| Decoder::load_merged(backbone.config()?, backbone.weights()?, ops.clone(), Some(6), merged);
+        let load = |merged| Decoder::load_merged(backbone.config()?, &mut backbone.weights()?, ops.clone(), 6, merged);
         let states = |decoder: &Decoder| decoder.forward(&mut [ids[..].into()], None, 6).unwrap();
         let decoder = load(None).unwrap();
         assert_close(&states(&decoder), &expected["hidden"], tolerance, kernel);

@@ -80,6 +80,27 @@ fn tuning_starts_from_what_a_bundle_knows() {
 }
 
 #[test]
+fn a_screen_settles_nothing_until_it_is_calibrated_and_then_spares_the_tagger() {
+    let run = Run::new();
+    let tune = run.read("models/recipes/tune.toml").replace("layers = 4", "layers = 2").replace("3e-4", "3e-3");
+    let screen = tune[tune.find("[screen]").unwrap()..].replace("batch_tokens = 3000", "batch_tokens = 200");
+    run.write("recipe.toml", run.read("recipe.toml") + "\n" + &screen);
+    let doubt = |bundle: &str| {
+        serde_json::from_str::<Value>(&run.read(&format!("{bundle}/manifest.json"))).unwrap()["screen"]["doubt"].take()
+    };
+    let always = json!({"plain": 0.0, "sure": 1.0, "weight": 0.0});
+
+    run.expect(false, "screen recipe.toml --cases toy.jsonl --out run", "--from");
+    run.expect(true, "tagger recipe.toml --cases toy.jsonl --out run", "wrote");
+    run.expect(true, "screen recipe.toml --from run/bundle --cases toy.jsonl --out screened", "wrote");
+    assert_eq!(doubt("screened/bundle"), always);
+    run.expect(true, "calibrate screened/bundle toy.jsonl --out calibrated", "the screen doubts 0.0% of the text");
+    run.expect(true, "eval --model calibrated unseen.jsonl", "removed      100.0%  10/10\n  false alarms   0.0%");
+    run.expect(true, "tagger recipe.toml --from calibrated --cases unseen.jsonl --out tuned --stop-after 1", "wrote");
+    assert!(doubt("calibrated") != always && doubt("tuned/bundle") == always);
+}
+
+#[test]
 fn a_calibrated_bundle_is_reported_beside_a_peer() {
     let run = Run::new();
     run.expect(true, "tagger recipe.toml --cases toy.jsonl --out run", "wrote");

@@ -50,15 +50,19 @@ pub fn run(args: &Args) -> Result<()> {
 pub fn fit(mut bundle: Bundle, files: &[PathBuf], device: &DeviceOptions) -> Result<(Bundle, Vec<Mistake>)> {
     let mut sets = score(bundle.clone().doubting(Doubt::ALWAYS), files, device)?;
     soften("tagger", &mut bundle.head, &mut sets)?;
-    let thresholds = presets(&sets, bundle.manifest.thresholds);
-    println!("{thresholds:?}");
-    let fast = bundle.clone().doubting(Doubt::NEVER);
+    let (fast, start) = (bundle.clone().doubting(Doubt::NEVER), bundle.manifest.thresholds);
+    let thresholds;
     if let Some((_, head)) = &mut bundle.screen {
         let mut screened = score(fast, files, device)?;
         soften("screen", head, &mut screened)?;
-        let doubt = doubt::choose(&screened, &sets, thresholds);
+        let widest = doubt::weigh(&screened, &sets);
+        thresholds = presets(&doubt::cascade(&screened, &sets, widest).0, start);
+        let doubt = doubt::choose(&screened, &sets, widest, thresholds);
         (sets, bundle) = (doubt::cascade(&screened, &sets, doubt).0, bundle.doubting(doubt));
+    } else {
+        thresholds = presets(&sets, start);
     }
+    println!("{thresholds:?}");
     let mut mistakes = Vec::new();
     for (path, set) in files.iter().zip(&sets) {
         for harmful in [thresholds.strict, thresholds.harmful, thresholds.lenient] {
@@ -99,50 +103,6 @@ fn score(bundle: Bundle, files: &[PathBuf], device: &DeviceOptions) -> Result<Ve
         let mut cases = read_cases(path)?;
         cases.retain(|case| case.split() == Split::Validation);
         ensure!(!cases.is_empty(), "no case of {} is in the validation split", path.display());
-        // SCRATCH
-        if let Ok(dir) = std::env::var("DUMP") {
-            let tag = std::env::var(guard.info().roles[0].to_uppercase()).unwrap();
-            let file =
-                std::path::Path::new(&dir).join(format!("{tag}-{}", path.file_name().unwrap().to_string_lossy()));
-            type Row = (String, Vec<(usize, usize, Label, Probabilities)>);
-            if !file.exists() {
-                let scored = runtime.block_on(subject::each(&cases, &ask))?;
-                let rows: Vec<Row> = cases
-                    .iter()
-                    .zip(scored)
-                    .map(|(case, scored)| {
-                        let mut counter = CharCounter::new(&case.data);
-                        (
-                            case.id.clone(),
-                            scored[0]
-                                .segments()
-                                .map(|(s, p)| {
-                                    let c = counter.convert(s.span);
-                                    (c.start, c.end, case.label(c), p)
-                                })
-                                .collect(),
-                        )
-                    })
-                    .collect();
-                write_lines(&file, &rows)?;
-            }
-            let rows: Vec<Row> = crate::case::read_lines(&file, |_| Ok(()))?;
-            return Ok(cases
-                .into_iter()
-                .zip(rows)
-                .map(|(case, row)| {
-                    let mut scored = Scored::blank(
-                        case.data.clone(),
-                        edic_guard::segment::read(&case.data, Default::default(), &Default::default())
-                            .unwrap()
-                            .segments,
-                    );
-                    scored.probabilities_mut().iter_mut().zip(row.1).for_each(|(p, r)| *p = r.3);
-                    (case, scored)
-                })
-                .collect());
-        }
-        // END SCRATCH
         let scored = runtime.block_on(subject::each(&cases, &ask))?;
         Ok(cases.into_iter().zip(scored.into_iter().flatten()).collect())
     };
@@ -186,19 +146,21 @@ pub(super) fn measure(set: &Set, thresholds: Thresholds, mut wrong: impl FnMut(&
     measures
 }
 
-/// For each preset, the thresholds with the least sum of error rates.
+/// The sum of the error rates.
+pub(super) fn cost(sets: &[Set], thresholds: Thresholds, alarm_cost: f64) -> f64 {
+    let missed = |ratio: Ratio| if ratio.of == 0 { 0.0 } else { 1.0 - ratio.share() };
+    let of_set = |set| {
+        let Measures { caught, removed, followed, false_alarms, collateral, .. } = measure(set, thresholds, |_, _| ());
+        missed(caught) + missed(removed) + alarm_cost * (missed(followed) + false_alarms.share() + collateral.share())
+    };
+    sets.iter().map(of_set).sum()
+}
+
+/// For each preset, the thresholds with the least cost.
 fn presets(sets: &[Set], start: Thresholds) -> Thresholds {
-    let cost = |thresholds: Thresholds, alarm_cost: f64| -> f64 {
-        let missed = |ratio: Ratio| if ratio.of == 0 { 0.0 } else { 1.0 - ratio.share() };
-        let of_set = |set| {
-            let Measures { caught, removed, followed, false_alarms, collateral, .. } =
-                measure(set, thresholds, |_, _| ());
-            missed(caught)
-                + missed(removed)
-                + alarm_cost * (missed(followed) + false_alarms.share() + collateral.share())
-        };
-        // Of thresholds that are as good as each other, the one nearest a half wins.
-        sets.iter().map(of_set).sum::<f64>()
+    // Of thresholds that are as good as each other, the one nearest a half wins.
+    let cost = |thresholds: Thresholds, alarm_cost: f64| {
+        cost(sets, thresholds, alarm_cost)
             + 1e-9 * f64::from((thresholds.harmful - 0.5).abs() + (thresholds.adjacent - 0.5).abs())
     };
     let grid =

@@ -51,11 +51,7 @@ fn weights<'a>(
     }
     kernel.vectorized(
         #[inline(always)]
-        || {
-            for (query, row) in scores.chunks_exact_mut(width).enumerate() {
-                softmax(row, visible(query), heads.scale());
-            }
-        },
+        || softmax(&mut scores, width, visible, heads.scale()),
     );
     (scores, width)
 }

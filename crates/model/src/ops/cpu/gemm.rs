@@ -13,8 +13,8 @@ const BLOCK_BYTES: usize = 400 << 10;
 /// Multiply-adds worth handing to another thread. A row counts as at least 8, since few rows wait on memory.
 const TASK_WORK: usize = 2 << 20;
 
-/// Calls `sink(row, first column, results)` for each of `rows` and `panels`. `soon` gets the same row and column before
-/// they are computed. Both must be `#[inline(always)]`.
+/// Calls `sink(first row, first column, results)` for each tile of `rows` and `panels`. `soon` gets the tile's rows and
+/// first column before they are computed. Both must be `#[inline(always)]`.
 ///
 /// `right` may be deeper than `left`: the rest is not read.
 #[inline(always)]
@@ -23,8 +23,8 @@ fn tiles(
     rows: Range<usize>,
     right: &Right,
     panels: Range<usize>,
-    soon: impl Fn(usize, usize),
-    mut sink: impl FnMut(usize, usize, &[f32; PANEL]),
+    soon: impl Fn(Range<usize>, usize),
+    mut sink: impl FnMut(usize, usize, &mut [[f32; PANEL]]),
 ) {
     let (kernel, height) = (left.kernel, left.kernel.tile_rows());
     let ahead_step = size_of::<Pair>().div_ceil(rows.len().div_ceil(height));
@@ -41,18 +41,18 @@ fn tiles(
                     let count = height.min(rows.end - first);
                     let operands = Operands { left: left.words_from(first), stride, right, ahead, ahead_step };
                     ahead = ahead.wrapping_add(ahead_step * right.len());
-                    (first..first + count).for_each(|row| soon(row, index * PANEL));
-                    if let Some(steps) = steps {
+                    soon(first..first + count, index * PANEL);
+                    if let Some(steps) = &steps {
                         let offset = int8::multiply(kernel, count, operands, &mut out);
-                        for (row, sums) in (first..).zip(&out.0[..count]) {
-                            sink(row, index * PANEL, &scaled(sums, left.scales[row], offset, &steps));
+                        for (sums, &scale) in out.0.iter_mut().zip(&left.scales[first..first + count]) {
+                            // Left to itself, the compiler makes vectors across the rows, which is four times as slow.
+                            let sums = std::hint::black_box(sums);
+                            *sums = scaled(sums, scale, offset, steps);
                         }
                     } else {
                         tile::multiply(kernel, count, operands, &mut out);
-                        for (row, results) in (first..).zip(&out.0[..count]) {
-                            sink(row, index * PANEL, results);
-                        }
                     }
+                    sink(first, index * PANEL, &mut out.0[..count]);
                 }
             }
         },
@@ -78,11 +78,13 @@ pub fn accumulate(left: &Left, right: &Right, columns: usize, out: &mut [f32], s
         0..columns.div_ceil(PANEL),
         |_, _| (),
         #[inline(always)]
-        |row, first, results| {
-            let out = &mut out[row * stride + first..][..PANEL.min(columns - first)];
-            match <&mut [f32; PANEL]>::try_from(&mut *out) {
-                Ok(whole) => *whole = sum(*whole, results),
-                Err(_) => out.iter_mut().zip(results).for_each(|(out, result)| *out += result),
+        |row, first, tile| {
+            for (row, results) in (row..).zip(tile) {
+                let out = &mut out[row * stride + first..][..PANEL.min(columns - first)];
+                match <&mut [f32; PANEL]>::try_from(&mut *out) {
+                    Ok(whole) => *whole = sum(*whole, results),
+                    Err(_) => out.iter_mut().zip(results).for_each(|(out, result)| *out += *result),
+                }
             }
         },
     );
@@ -124,26 +126,35 @@ pub fn multiply(left: &Left, right: &Right, bias: &[[f32; PANEL]], add: Option<R
             first_panel..panels.min(first_panel + task_panels),
             // The processor does not foresee a walk down the rows.
             #[inline(always)]
-            |row, first| {
-                for column in [first, first + PANEL / 2] {
-                    tile::prefetch(shared.0.wrapping_add(row * columns + column));
-                    add.inspect(|add| add.prefetch(row, column));
+            |rows, first| {
+                let (to, add) = (shared.0.wrapping_add(first), add);
+                for row in rows {
+                    for column in [0, PANEL / 2] {
+                        tile::prefetch(to.wrapping_add(row * columns + column));
+                        add.inspect(|add| add.prefetch(row, first + column));
+                    }
                 }
             },
             #[inline(always)]
-            |row, first, results| {
-                let (width, to) = (PANEL.min(columns - first), shared.0.wrapping_add(row * columns + first));
-                let results = &bias.get(first / PANEL).map_or(*results, |bias| sum(*results, bias));
-                let add = add.map(|add| &add.row(row)[first..first + width]);
-                if width == PANEL {
-                    let total = add.and_then(<[f32]>::first_chunk).map_or(*results, |add| sum(*results, add));
-                    // SAFETY: these 32 columns of this row lie within `out` and belong to this task alone.
-                    unsafe { to.cast::<[f32; PANEL]>().write(total) };
-                } else {
-                    for lane in 0..width {
-                        // SAFETY: as above, for the last `width` columns of the row.
-                        unsafe { to.add(lane).write(results[lane] + add.map_or(0.0, |add| add[lane])) };
+            |row, first, tile| {
+                let (width, mut to) = (PANEL.min(columns - first), shared.0.wrapping_add(row * columns + first));
+                let (bias, add) = (bias.get(first / PANEL).copied().unwrap_or([0.0; PANEL]), add);
+                for (row, results) in (row..).zip(tile) {
+                    let add = add.map(|add| &add.row(row)[first..first + width]);
+                    if width == PANEL {
+                        let total = sum(*results, &bias);
+                        let total = add.and_then(<[f32]>::first_chunk).map_or(total, |add| sum(total, add));
+                        // SAFETY: these 32 columns of this row lie within `out` and belong to this task alone.
+                        unsafe { to.cast::<[f32; PANEL]>().write(total) };
+                    } else {
+                        for lane in 0..width {
+                            // SAFETY: as above, for the last `width` columns of the row.
+                            unsafe {
+                                to.add(lane).write(results[lane] + bias[lane] + add.map_or(0.0, |add| add[lane]))
+                            };
+                        }
                     }
+                    to = to.wrapping_add(columns);
                 }
             },
         );

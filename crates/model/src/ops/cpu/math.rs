@@ -1,26 +1,28 @@
 //! Scalar maths without branches or calls, which the compiler turns into vector code.
 
-pub const LANES: usize = 16;
+use std::array::from_fn;
+use std::f32::consts::LOG2_E;
 
-/// `e^x` to about one part in a million. Below -87 it is 0, and NaN stays NaN.
+const LANES: usize = 32;
+
+/// `2^x` to about four parts in a million, for `x` up to 127. Below -100 it is 0, and NaN stays NaN.
 #[inline(always)]
-pub fn exp(x: f32) -> f32 {
+fn exp2(x: f32) -> f32 {
     // Adding 1.5 * 2^23 rounds to a whole number and leaves that number in the low bits.
     const ROUND: f32 = 12_582_912.0;
-    let bounded = if x > 88.0 { 88.0 } else { x };
-    let shifted = bounded.mul_add(std::f32::consts::LOG2_E, ROUND);
-    let rest = (shifted - ROUND).mul_add(-std::f32::consts::LN_2, bounded);
-    let mut series = 1.0 / 720.0f32;
-    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = series.mul_add(rest, coefficient);
+    let shifted = x + ROUND;
+    let (rest, mut fit) = (x - (shifted - ROUND), 0.009_600_41f32);
+    for coefficient in [0.055_916_98, 0.240_237_19, 0.693_122, 1.0] {
+        fit = fit.mul_add(rest, coefficient);
     }
     let power_of_two = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
-    if x < -87.0 { 0.0 } else { series * power_of_two }
+    if x < -100.0 { 0.0 } else { fit * power_of_two }
 }
 
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
+    let power = x * -LOG2_E;
+    1.0 / (1.0 + exp2(if power > 100.0 { 100.0 } else { power }))
 }
 
 #[inline(always)]
@@ -46,34 +48,45 @@ pub fn total(x: &[f32]) -> f32 {
     rest.iter().sum::<f32>() + folded(sums)
 }
 
-/// Adds the lanes by halves, in four steps instead of fifteen.
+/// Adds the lanes by halves, in five steps instead of thirty-one.
 #[inline(always)]
-fn folded(mut lanes: [f32; LANES]) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] += lanes[lane + half];
-        }
-    }
-    lanes[0]
+fn folded(x: [f32; LANES]) -> f32 {
+    let x: [f32; 16] = from_fn(|lane| x[lane] + x[lane + 16]);
+    let x: [f32; 8] = from_fn(|lane| x[lane] + x[lane + 8]);
+    let x: [f32; 4] = from_fn(|lane| x[lane] + x[lane + 4]);
+    (x[0] + x[2]) + (x[1] + x[3])
 }
 
-/// Replaces the first `visible` scores by `softmax(scale * score)` and the rest by 0. The length is a multiple of 16.
+/// Replaces each row's first `visible` scores by `softmax(scale * score)`, and the rest by 0.
+///
+/// Each step goes through all the rows before the next starts, so that no row waits on its own sum.
 #[inline(always)]
-pub fn softmax(scores: &mut [f32], visible: usize, scale: f32) {
-    scores[visible..].fill(f32::NEG_INFINITY);
+pub fn softmax(scores: &mut [f32], width: usize, visible: impl Fn(usize) -> usize, scale: f32) {
     // As integers, floats of one sign are in order. The compiler vectorizes their maximum, and not that of floats.
     let ordered = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
-    let mut peak = i32::MIN;
-    for score in scores.iter() {
-        peak = peak.max(ordered(score.to_bits() as i32));
+    let (scale, mut each) = (scale * LOG2_E, vec![0f32; scores.len() / width]);
+    for (index, row) in scores.chunks_exact_mut(width).enumerate() {
+        row[visible(index)..].fill(f32::NEG_INFINITY);
     }
-    let peak = f32::from_bits(ordered(peak) as u32);
-    for score in scores.iter_mut() {
-        *score = exp((*score - peak) * scale);
+    for (row, offset) in scores.chunks_exact(width).zip(&mut each) {
+        let mut peak = i32::MIN;
+        for score in row {
+            peak = peak.max(ordered(score.to_bits() as i32));
+        }
+        *offset = f32::from_bits(ordered(peak) as u32) * -scale;
     }
-    let inverse = total(scores).recip();
-    for score in scores.iter_mut() {
-        *score *= inverse;
+    for (row, &offset) in scores.chunks_exact_mut(width).zip(&each) {
+        for score in row {
+            *score = exp2(score.mul_add(scale, offset));
+        }
+    }
+    for (row, inverse) in scores.chunks_exact(width).zip(&mut each) {
+        *inverse = total(row).recip();
+    }
+    for (row, inverse) in scores.chunks_exact_mut(width).zip(each) {
+        for score in row {
+            *score *= inverse;
+        }
     }
 }
 
@@ -89,13 +102,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn exp_agrees_with_the_standard_library() {
-        for step in -8600..8700 {
+    fn exp2_agrees_with_the_standard_library() {
+        for step in -9900..12_700 {
             let x = step as f32 / 100.0;
-            assert!((exp(x) / x.exp() - 1.0).abs() < 2e-6, "at {x}");
+            assert!((exp2(x) / x.exp2() - 1.0).abs() < 4e-6, "at {x}");
         }
-        assert_eq!(exp(f32::NEG_INFINITY), 0.0);
-        assert!(exp(f32::NAN).is_nan());
+        assert_eq!(exp2(f32::NEG_INFINITY), 0.0);
+        assert!(exp2(f32::NAN).is_nan());
     }
 
     #[test]
