@@ -1,4 +1,4 @@
-# Targets: cpu (the default), cpu-offline, cuda and cuda-offline. The offline ones hold the backbone.
+# Targets: cpu (the default), cpu-offline, cuda and cuda-offline. The offline ones hold the backbones.
 
 FROM rust:1.95-bookworm AS build-cpu
 WORKDIR /src
@@ -17,7 +17,7 @@ WORKDIR /src
 COPY . .
 RUN cargo build --release --locked --package edic --features cuda
 
-# A scan downloads the backbone and checks it against the bundle.
+# A scan downloads the backbones and checks them against the bundle.
 FROM build-cpu AS backbone
 RUN HF_HOME=/downloaded target/release/edic scan /dev/null
 
