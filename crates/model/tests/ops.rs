@@ -151,3 +151,18 @@ fn frozen_products_keep_small_channels_beside_a_huge_one_and_never_hide_a_nan() 
         assert!(spoilt.flatten_all().unwrap().to_vec1::<f32>().unwrap().iter().all(|one| one.is_nan()));
     }
 }
+
+#[test]
+fn many_threads_can_be_the_first_to_need_a_transposed_weight() {
+    let (done, finished) = std::sync::mpsc::channel();
+    rayon::ThreadPoolBuilder::new().num_threads(16).build().unwrap().spawn(move || {
+        use rayon::prelude::*;
+        let (weight, dy) = (random(&mut rng(), 1024, 512), random(&mut rng(), 2, 1024));
+        for ops in kernels().iter().cycle().take(1000) {
+            let matrix = ops.frozen(&weight, None).unwrap();
+            (0..8).into_par_iter().for_each(|_| drop(matrix.apply_transposed(&dy, None).unwrap()));
+        }
+        done.send(()).unwrap();
+    });
+    finished.recv_timeout(std::time::Duration::from_secs(60)).expect("a thread waits for itself");
+}

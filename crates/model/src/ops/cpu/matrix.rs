@@ -60,6 +60,11 @@ impl Matrix for PackedMatrix {
     }
 
     fn apply_transposed(&self, dy: &Tensor, add: Option<&Tensor>) -> Result<Tensor> {
-        self.product(dy, self.transposed.get_or_init(|| self.transpose()), &[], add)
+        // It is made outside the lock: a thread that waits for its helpers takes up other work, which can come here too.
+        let transposed = self.transposed.get().unwrap_or_else(|| {
+            let made = self.transpose();
+            self.transposed.get_or_init(|| made)
+        });
+        self.product(dy, transposed, &[], add)
     }
 }
