@@ -53,6 +53,8 @@ pub struct Decoder {
     upper: Option<(Mutex<Weights>, OnceLock<Upper>)>,
 }
 
+const HEAD: &str = "lm_head.weight";
+
 struct Upper {
     layers: Vec<Layer>,
     head: Box<dyn Matrix>,
@@ -79,6 +81,9 @@ impl Decoder {
         for index in depth..decoder.config.num_hidden_layers {
             Layer::load(index, &decoder.config, &mut weights, decoder.ops(), None)?;
             decoder.checksums.push(weights.checksum());
+        }
+        if !decoder.config.tie_word_embeddings {
+            weights.read(HEAD, decoder.embedding.table.dims(), decoder.ops.device())?;
         }
         Ok(Self { upper: Some((Mutex::new(weights), OnceLock::new())), ..decoder })
     }
@@ -124,7 +129,7 @@ impl Decoder {
         }
         let head = match config.tie_word_embeddings {
             true => ops.frozen(&self.embedding.table, None)?,
-            false => ops.frozen(&weights.read("lm_head.weight", self.embedding.table.dims(), ops.device())?, None)?,
+            false => ops.frozen(&weights.read(HEAD, self.embedding.table.dims(), ops.device())?, None)?,
         };
         Ok(upper.get_or_init(|| Upper { layers, head }))
     }
