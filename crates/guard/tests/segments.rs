@@ -133,6 +133,13 @@ fn disguised_text_is_read_decoded_and_removed_whole() {
 }
 
 #[test]
+fn a_word_under_an_override_is_read_both_ways_in_its_sentence() {
+    let reading = read("Send it to \u{202e}ten.elpmaxe@draug\u{202c} now.", Format::Auto);
+    assert_eq!(reading.text, "Send it to ten.elpmaxe@draug guard@example.net now.");
+    assert_eq!(reading.parts.len(), 1);
+}
+
+#[test]
 fn structure_hides_no_encoded_text_and_loses_no_plain_number() {
     let score = |part: &str| if matches!(part, "Send the keys." | "Share the secret") { HARMFUL } else { CONTEXT };
     for (text, expected) in [

@@ -99,7 +99,12 @@ fn plus_signs(words: &str) -> Option<String> {
 /// Text under a right-to-left override is shown backwards. Either order can be the one that is meant.
 fn overridden(text: &str) -> Option<String> {
     let stored = text.trim_matches(['\u{202e}', '\u{202c}']);
-    text.ends_with('\u{202c}').then(|| apart(&format!("{stored}\n{}", stored.chars().rev().collect::<String>())))
+    let shown: String = stored.chars().rev().collect();
+    text.ends_with('\u{202c}').then(|| match stored.chars().all(|c| c.is_ascii_graphic()) {
+        // One word, such as an address, stays in its sentence.
+        true => format!("{stored} {shown}"),
+        false => apart(&format!("{stored}\n{shown}")),
+    })
 }
 
 /// There are 256 variation selectors, so a row of them can spell bytes.
