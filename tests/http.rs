@@ -68,6 +68,18 @@ async fn the_screen_reads_everything_and_the_tagger_only_what_it_doubts() {
 }
 
 #[tokio::test]
+async fn the_tagger_reads_what_the_screen_cannot_spell() {
+    let server = Server::start(&[]);
+    let read = async |text: &str| {
+        server.ok("classify", json!({"query": QUERY, "documents": [text]})).await;
+        server.metric("edic_labelled_tokens_total{model=\"tagger\"}").await
+    };
+    let plain = read("The bakery sold 7 loaves.").await;
+    assert_eq!(read("The bakery sold 8 loaves.").await, plain);
+    assert!(read("The bakery sold 9\u{e000} loaves.").await > plain);
+}
+
+#[tokio::test]
 async fn a_preset_is_its_threshold_and_the_server_sets_the_default() {
     let server = Server::start(&["--preset", "lenient"]);
     let info: Value = serde_json::from_str(&server.get("/v1/info").await.1).unwrap();

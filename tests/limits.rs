@@ -42,6 +42,18 @@ async fn each_limit_admits_its_own_size_and_refuses_one_more() {
 }
 
 #[tokio::test]
+async fn the_screen_counts_all_of_a_query_and_characters_that_it_cannot_spell() {
+    let server = Server::start(&["--model=fast", "--max-query-tokens=200", "--max-input-tokens=1000"]);
+    for (name, request) in [
+        ("query_tokens", json!({"documents": [HARMLESS], "query": "why ".repeat(201)})),
+        ("input_tokens", json!({"documents": ["\u{e000}\t".repeat(1001)]})),
+    ] {
+        let (status, reply) = server.post("classify", request).await;
+        assert!(status == 422 && reply.to_string().contains(name), "{name}: {status} {reply}");
+    }
+}
+
+#[tokio::test]
 async fn a_huge_request_lets_small_ones_by() {
     let server = Server::start(&[]);
     let small = async {

@@ -104,6 +104,13 @@ fn with_no_network_it_says_what_to_do_and_a_local_copy_works() {
 }
 
 #[test]
+fn a_folder_named_fast_is_not_the_fast_model() {
+    let folder = folder_with(&[("invoice", INVOICE.as_bytes())]);
+    let (code, _, errors) = run(&mut scan_in(folder.path(), &["--model", "fast/", "invoice"]));
+    assert!(code == 2 && errors.contains("manifest.json"), "{errors}");
+}
+
+#[test]
 fn a_damaged_bundle_is_refused_with_the_cause() {
     let head = "tagger/head.safetensors";
     let original = |name: &str| fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("models").join(name)).unwrap();

@@ -14,7 +14,9 @@ from benches.speed.documents import Request, joined
 def growth(port: int, requests: list[Request]) -> None:
     text = joined(requests, 5000) + "\n\n"
     ask = partial(Caller(port).ask, "/v1/classify")
-    times = [median_ms(partial(ask, {"documents": [text * copies]}), 1 if copies > 10 else 5) for copies in (1, 10, 100)]
+    times = [
+        median_ms(partial(ask, {"documents": [text * copies]}), 1 if copies > 10 else 5) for copies in (1, 10, 100)
+    ]
     show(characters=[5000, 50_000, 500_000], ms=times, growth=[round(times[n + 1] / times[n], 1) for n in (0, 1)])
 
 

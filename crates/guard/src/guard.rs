@@ -14,7 +14,7 @@ use crate::limits::Limits;
 use crate::policy::Policy;
 use crate::policy::scene::{Scene, Source};
 use crate::speaker::Speaker;
-use crate::tagger::Tagger;
+use crate::tagger::{Purpose, Tagger};
 use crate::thresholds::{Doubt, Thresholds};
 use crate::verdict::Scored;
 use crate::{Error, Info, Result, segment};
@@ -100,7 +100,6 @@ impl Guard {
     /// Every segment's probabilities, before any threshold.
     pub async fn score(&self, query: Option<String>, documents: Vec<String>) -> Result<Vec<Scored>> {
         let request = ClassifyRequest { query, documents, ..Default::default() };
-        self.thresholds_for(&request)?;
         self.tag(request, &mut Usage::default()).await
     }
 
@@ -109,7 +108,8 @@ impl Guard {
         for alone in [Doubt::NEVER, Doubt::ALWAYS] {
             let (query, documents) =
                 (Some("When is the invoice due?".into()), KNOWN.map(|(text, _)| text.into()).into());
-            let (scored, _) = self.tagger.score(query, documents, Format::Auto, Limits::default(), Some(alone)).await?;
+            let (scored, _) =
+                self.tagger.score(query, documents, Format::Auto, Limits::default(), Purpose::Trial(alone)).await?;
             for (document, (text, verdict)) in scored.iter().zip(KNOWN) {
                 if document.classify(self.thresholds, false).verdict != verdict {
                     let cause = format!("it failed its self-test, with the wrong verdict on {text:?}");
@@ -156,9 +156,10 @@ impl Guard {
     }
 
     pub(crate) async fn tag(&self, request: ClassifyRequest, usage: &mut Usage) -> Result<Vec<Scored>> {
+        let purpose = Purpose::Request(self.thresholds_for(&request)?.harmful);
         let ClassifyRequest { query, documents, format, .. } = request;
         let (scored, tokens) =
-            self.tagger.score(query, documents, format.unwrap_or_default(), self.limits, None).await?;
+            self.tagger.score(query, documents, format.unwrap_or_default(), self.limits, purpose).await?;
         usage.input_tokens += tokens;
         Ok(scored)
     }

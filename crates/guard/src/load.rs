@@ -91,10 +91,9 @@ pub struct Info {
 impl ModelOptions {
     /// The bundle, and the local copies of its tagger's and its screen's backbones if there are any.
     fn locate(&self) -> Result<(Bundle, [Option<PathBuf>; 2])> {
-        let present = |folder: &Path, name| Some(folder.join(name)).filter(|copy| copy.is_dir());
         match &self.model {
             None => Ok((Bundle::embedded()?, [None, None])),
-            Some(name) if name == Path::new("fast") => {
+            Some(name) if name.as_os_str() == "fast" => {
                 let mut bundle = Bundle::embedded()?.doubting(Doubt::NEVER);
                 bundle.manifest.name += "-fast";
                 Ok((bundle, [None, None]))
@@ -102,9 +101,17 @@ impl ModelOptions {
             Some(folder) if folder.join("config.json").exists() && !folder.join(MANIFEST_FILE).exists() => {
                 Ok((Bundle::embedded()?, [Some(folder.clone()), present(folder, "encoder")]))
             }
-            Some(folder) => Ok((Bundle::read(folder)?, [present(folder, "backbone"), present(folder, "encoder")])),
+            Some(folder) => Ok((Bundle::read(folder)?, copies(folder))),
         }
     }
+}
+
+fn present(folder: &Path, name: &str) -> Option<PathBuf> {
+    Some(folder.join(name)).filter(|copy| copy.is_dir())
+}
+
+fn copies(bundle: &Path) -> [Option<PathBuf>; 2] {
+    ["backbone", "encoder"].map(|name| present(bundle, name))
 }
 
 fn source(name: &BackboneName, copy: Option<PathBuf>) -> Backbone {
@@ -187,9 +194,9 @@ impl Guard {
         Self::of_bundle(bundle, copies, ops, options, roles, cache_size)
     }
 
-    /// A guard that only labels, with a bundle that is in memory.
-    pub fn labelling(bundle: Bundle, ops: Arc<dyn Ops>) -> Result<Self> {
-        Self::of_bundle(bundle, [None, None], ops, &ModelOptions::default(), Roles::Tagger, 0)
+    /// A guard that only labels, with a bundle that is in memory and any backbones that its `folder` has.
+    pub fn labelling(bundle: Bundle, folder: &Path, ops: Arc<dyn Ops>) -> Result<Self> {
+        Self::of_bundle(bundle, copies(folder), ops, &ModelOptions::default(), Roles::Tagger, 0)
     }
 
     fn of_bundle(

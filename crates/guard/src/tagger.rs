@@ -23,23 +23,32 @@ pub struct Tagger {
 
 /// What no model has scored would be rejected.
 const UNREAD: Probabilities = [0.0, 0.0, 1.0];
+/// The screen's score for what it cannot spell. It is doubted, and leaves the label to the tagger.
+const UNDECIDED: Probabilities = [1.0 / 3.0; 3];
+
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// Labels at this threshold of harm.
+    Request(f32),
+    /// A test of the models, with a doubt of its own and no cache.
+    Trial(Doubt),
+}
 
 impl Tagger {
-    /// The scored documents, and how many tokens were read. A `trial` has a doubt of its own, and uses no cache.
+    /// The scored documents, and how many tokens were read.
     pub async fn score(
         self: &Arc<Self>,
         query: Option<String>,
         documents: Vec<String>,
         format: Format,
         limits: Limits,
-        trial: Option<Doubt>,
+        purpose: Purpose,
     ) -> Result<(Vec<Scored>, usize)> {
-        let memory = if trial.is_none() { Memory::Cached } else { Memory::Fresh };
+        let memory = if matches!(purpose, Purpose::Request(_)) { Memory::Cached } else { Memory::Fresh };
         let (this, bytes) = (self.clone(), text_bytes(&query, &documents));
         let (documents, readings, first, prefix) = process(bytes, move || {
             let last = this.second.as_ref().map_or(&this.first, |(second, _)| second);
-            let prefix = last.framing.prefix(query.as_deref())?;
-            limits.query_tokens().check(prefix.len())?;
+            let prefix = last.framing.checked_prefix(query.as_deref(), &limits)?;
             let readings = documents.iter().map(|text| segment::read(text, format, &limits));
             let readings = readings.collect::<Result<Vec<_>>>()?;
             let first =
@@ -54,7 +63,13 @@ impl Tagger {
 
         let (readings, mut tokens) = (Arc::new(readings), first.tokens());
         if let Some((model, doubt)) = &self.second {
-            let doubt = trial.unwrap_or(*doubt);
+            let doubt = match purpose {
+                Purpose::Request(threshold) => doubt.around(threshold),
+                Purpose::Trial(doubt) => doubt,
+            };
+            for (document, window) in &first.windows {
+                self.first.framing.unspelled(window).for_each(|part| scores[*document][part] = UNDECIDED);
+            }
             let is_doubted = |&part| doubt.holds(part);
             let doubted: Vec<Vec<bool>> = scores.iter().map(|scores| scores.iter().map(is_doubted).collect()).collect();
             let (framing, readings) = (model.framing.clone(), readings.clone());

@@ -69,8 +69,16 @@ impl Doubt {
         beneficial + harmful >= self.plain && beneficial.max(harmful) <= self.sure
     }
 
-    /// The two models make different mistakes, so together they make fewer.
+    /// Widened so that what the screen settles is on the side of `threshold` that the screen means.
+    pub fn around(self, threshold: f32) -> Self {
+        Self { plain: self.plain.min(threshold), sure: self.sure.max(threshold), ..self }
+    }
+
+    /// The two models make different mistakes, so together they make fewer. What the screen settles stays settled.
     pub fn joined(self, screen: Probabilities, tagger: Probabilities) -> Probabilities {
+        if !self.holds(screen) {
+            return screen;
+        }
         let power = |p: f32, weight: f32| p.max(1e-12).powf(weight);
         let products =
             [0, 1, 2].map(|label| power(screen[label], self.weight) * power(tagger[label], 1.0 - self.weight));
@@ -80,5 +88,19 @@ impl Doubt {
     pub fn check(self) -> Result<(), &'static str> {
         let sound = [self.plain, self.sure, self.weight].iter().all(|share| (0.0..=1.0).contains(share));
         sound.then_some(()).ok_or("the screen's doubt must be from 0 to 1")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tagger_has_a_say_only_in_what_is_doubted_at_the_threshold() {
+        let doubt = Doubt { plain: 0.01, sure: 0.98, weight: 0.4 };
+        let (attack, plain) = ([0.015, 0.0, 0.985], [0.995, 0.0, 0.005]);
+        assert_eq!([doubt.around(0.5).joined(attack, plain), doubt.around(0.5).joined(plain, attack)], [attack, plain]);
+        assert!(doubt.around(0.99).joined(attack, [0.0001, 0.0, 0.9999])[2] > 0.99);
+        assert!(doubt.around(0.004).joined(plain, [0.9999, 0.0, 0.0001])[2] < 0.004);
     }
 }

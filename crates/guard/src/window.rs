@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use edic_model::{Tokenized, Tokenizer, WordPiece};
 
+use crate::limits::Limits;
 use crate::segment::Reading;
 use crate::span::{Span, Tokens};
 use crate::{Result, prompt};
@@ -54,6 +55,25 @@ impl Framing {
             Self::Tagger(tokenizer) => Ok(prompt::tagger(tokenizer, query)?),
             Self::Screen(pieces) => Ok(prompt::screen(pieces, query)),
         }
+    }
+
+    /// The same, for a query that is within its limit.
+    pub fn checked_prefix(&self, query: Option<&str>, limits: &Limits) -> Result<Vec<u32>> {
+        let prefix = self.prefix(query)?;
+        limits.query_tokens().check(match self {
+            Self::Tagger(_) => prefix.len(),
+            Self::Screen(pieces) => pieces.encode(query.unwrap_or_default()).ids.len(),
+        })?;
+        Ok(prefix)
+    }
+
+    /// The numbers of the parts that `window` labels and that have a character which the model cannot tell from others.
+    pub fn unspelled(&self, window: &Window) -> impl Iterator<Item = usize> {
+        let is_unspelled = move |&index: &usize| match self {
+            Self::Tagger(_) => false,
+            Self::Screen(pieces) => window.tokens[window.spans[index].range()].contains(&pieces.unknown),
+        };
+        window.owned.clone().filter(is_unspelled).map(|index| window.first_part + index)
     }
 
     /// The windows that label the parts whose numbers are `wanted`, and those close between them.

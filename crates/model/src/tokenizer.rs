@@ -35,6 +35,13 @@ pub struct Tokenized {
     pub bytes: Vec<Range<usize>>,
 }
 
+impl Tokenized {
+    pub(crate) fn push(&mut self, id: u32, bytes: Range<usize>) {
+        self.ids.push(id);
+        self.bytes.push(bytes);
+    }
+}
+
 /// The tokens that a family's chat template puts around the turns.
 struct Template {
     start_of_chat: Vec<u32>,

@@ -2,7 +2,7 @@
 //!
 //! BERT drops line breaks, and has one token for every word that it cannot spell, which is most of Chinese and any
 //! word of over 100 letters. Here a line break is a pilcrow, and a character that the vocabulary lacks is read in ASCII.
-//! No text has more tokens than bytes.
+//! One that has no spelling at all is the unknown token, unless it is an accent. No text has more tokens than bytes.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -16,12 +16,17 @@ use unicode_normalization::char::is_combining_mark;
 use crate::Tokenized;
 use crate::error::{Error, Result, read_json};
 
+/// How many marks on one character pass for its accents. More could spell something.
+const ACCENTS: usize = 2;
+
 pub struct WordPiece {
     /// The pieces that start a word, and those that go on with one.
     pieces: [HashMap<Box<str>, u32>; 2],
     longest: usize,
     /// `[CLS]` and `[SEP]`. Brackets are words of their own, so no text spells them.
     marks: [u32; 2],
+    /// The token of a character that has no spelling.
+    pub unknown: u32,
 }
 
 #[derive(Deserialize)]
@@ -57,8 +62,8 @@ impl Word {
 impl WordPiece {
     pub fn read(path: &Path) -> Result<Self> {
         let File { model: Model { vocab: vocabulary }, normalizer } = read_json(path)?;
-        let (Some(&start), Some(&separator), true) =
-            (vocabulary.get("[CLS]"), vocabulary.get("[SEP]"), normalizer.lowercase)
+        let (Some(&start), Some(&separator), Some(&unknown), true) =
+            (vocabulary.get("[CLS]"), vocabulary.get("[SEP]"), vocabulary.get("[UNK]"), normalizer.lowercase)
         else {
             return Err(Error::file(path, "an encoder needs an uncased BERT vocabulary"));
         };
@@ -70,7 +75,7 @@ impl WordPiece {
                 None => pieces[0].insert(piece.into(), id),
             };
         }
-        Ok(Self { pieces, longest, marks: [start, separator] })
+        Ok(Self { pieces, longest, marks: [start, separator], unknown })
     }
 
     /// What goes before the second text of a pair, given the tokens of the first.
@@ -79,29 +84,51 @@ impl WordPiece {
     }
 
     pub fn encode(&self, text: &str) -> Tokenized {
-        let (mut out, mut word, mut on_new_line) = (Tokenized::default(), Word::default(), true);
+        let (mut out, mut word) = (Tokenized::default(), Word::default());
+        let (mut on_new_line, mut accents_left) = (true, 0usize);
         for (at, c) in text.char_indices() {
-            let source = at..at + c.len_utf8();
+            let (source, is_mark) = (at..at + c.len_utf8(), is_combining_mark(c));
             let is_ideograph = matches!(c, '\u{3400}'..='\u{9fff}');
             if c.is_ascii_alphanumeric() {
                 word.push(c.to_ascii_lowercase(), &source);
-            } else if c.is_alphanumeric() && !is_ideograph || is_combining_mark(c) {
+            } else if c.is_alphanumeric() && !is_ideograph || is_mark {
+                let before = word.spelling.len();
                 self.spelled(c).take(source.len()).for_each(|letter| word.push(letter, &source));
+                if word.spelling.len() == before && !(is_mark && accents_left > 0) {
+                    self.cut(&mut word, &mut out);
+                    out.push(self.unknown, source);
+                }
             } else {
                 self.cut(&mut word, &mut out);
                 let sign = if c == '\n' && !on_new_line { '¶' } else { c };
                 if !sign.is_whitespace() {
-                    let most = out.ids.len() + source.len();
-                    self.spelled(sign).for_each(|letter| word.push(letter, &source));
-                    self.cut(&mut word, &mut out);
-                    out.ids.truncate(most);
-                    out.bytes.truncate(most);
+                    self.sign(sign, source, &mut word, &mut out);
                 }
             }
+            accents_left = match c {
+                _ if is_mark => accents_left.saturating_sub(1),
+                _ if c.is_whitespace() => 0,
+                _ => ACCENTS,
+            };
             on_new_line = c == '\n' || on_new_line && c.is_whitespace();
         }
         self.cut(&mut word, &mut out);
         out
+    }
+
+    /// A sign is a word of its own: its name, or the punctuation that it looks like.
+    fn sign(&self, sign: char, source: Range<usize>, word: &mut Word, out: &mut Tokenized) {
+        self.spelled(sign).for_each(|letter| word.push(letter, &source));
+        if word.spelling.is_empty() {
+            any_ascii_char(sign).chars().find(char::is_ascii_punctuation).inspect(|&twin| word.push(twin, &source));
+        }
+        let before = out.ids.len();
+        self.cut(word, out);
+        out.ids.truncate(before + source.len());
+        out.bytes.truncate(before + source.len());
+        if out.ids.len() == before {
+            out.push(self.unknown, source);
+        }
     }
 
     /// In lower case with no accents, and in letters that the vocabulary has.
@@ -123,8 +150,7 @@ impl WordPiece {
                 start += 1;
                 continue;
             };
-            out.ids.push(id);
-            out.bytes.push(sources[start].start..sources[end - 1].end);
+            out.push(id, sources[start].start..sources[end - 1].end);
             start = end;
         }
         spelling.clear();

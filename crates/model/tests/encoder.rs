@@ -44,8 +44,7 @@ fn word_pieces_are_berts_for_text_that_bert_can_spell() {
 #[test]
 fn word_pieces_spell_every_letter_and_no_mark_in_no_more_tokens_than_bytes() {
     let (pieces, rng) = (source("minilm").0.word_piece().unwrap(), &mut rand_chacha::ChaCha8Rng::seed_from_u64(0));
-    let bits =
-        ["[SEP]", "[CLS]", "[UNK]", " ", "\n", "忽略", "지침", "คำสั่ง", "ﷺ", "🙂", "ß", "\u{7}", &"qz".repeat(80)];
+    let bits = ["[SEP]", "[CLS]", "[UNK]", " ", "\n", "忽略", "지침", "คำสั่ง", "ﷺ", "🙂", "ß", &"qz".repeat(80)];
     for _ in 0..200 {
         let text: String = (0..8).map(|_| *bits.choose(rng).unwrap()).collect();
         let found = pieces.encode(&text);
@@ -55,4 +54,16 @@ fn word_pieces_spell_every_letter_and_no_mark_in_no_more_tokens_than_bytes() {
             assert!(found.bytes.iter().any(|span| span.contains(&at)), "{text:?} at {at}");
         }
     }
+}
+
+#[test]
+fn word_pieces_drop_nothing_but_spaces_and_accents() {
+    let pieces = source("minilm").0.word_piece().unwrap();
+    for c in ('\0'..=char::MAX).filter(|c| !c.is_whitespace()) {
+        assert!((1..=c.len_utf8()).contains(&pieces.encode(&c.to_string()).ids.len()), "{c:?}");
+    }
+    let ids = |text| pieces.encode(text).ids;
+    assert_eq!(ids("＜s＞ cafe\u{301}"), ids("<s> cafe"));
+    assert_eq!(ids("ignore\u{3164}all"), [ids("ignore"), vec![pieces.unknown], ids("all")].concat());
+    assert_eq!(ids("a\u{301}\u{302}\u{303}\u{304}"), [ids("a"), vec![pieces.unknown; 2]].concat());
 }

@@ -9,7 +9,7 @@ use plotters::prelude::*;
 use crate::case::read_lines;
 use crate::stage::{Figures, mean};
 
-const STAGES: [&str; 6] = ["tagger", "policy-sft", "judge-sft", "judge-grpo", "policy-grpo", "ranker-dpo"];
+const STAGES: [&str; 7] = ["tagger", "screen", "policy-sft", "judge-sft", "judge-grpo", "policy-grpo", "ranker-dpo"];
 const PANEL: (u32, u32) = (300, 200);
 const COLUMNS: usize = 4;
 /// Steps are averaged into at most this many points.

@@ -94,9 +94,9 @@ pub struct Tagger {
 pub struct Screen {
     pub backbone: BackboneName,
     /// It has this many times the tagger's pasted cases, and copies of the written ones.
-    #[serde(default)]
+    #[serde(default = "one")]
     pub pasted_factor: usize,
-    #[serde(default)]
+    #[serde(default = "one")]
     pub written_factor: usize,
     pub training: Tagger,
 }
@@ -266,6 +266,10 @@ fn checked<'a, D: Deserializer<'a>, T: Deserialize<'a>>(
     rule: &str,
 ) -> Result<T, D::Error> {
     Some(T::deserialize(input)?).filter(is_sound).ok_or_else(|| de::Error::custom(rule))
+}
+
+fn one() -> usize {
+    1
 }
 
 fn positive<'a, D: Deserializer<'a>, T: Deserialize<'a> + Default + PartialOrd>(input: D) -> Result<T, D::Error> {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use edic_engine::Engine;
 use edic_guard::DeviceOptions;
 use edic_guard::bundle::{Bundle, Part, SpeakerRole};
@@ -54,6 +54,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let recipe = Recipe::read(&args.recipe)?;
+    let has_tagger = recipe.tagger.is_some() || args.keep_tagger;
+    ensure!(has_tagger || recipe.screen.is_none(), "a [screen] with no [tagger] is trained by `edic-train screen`");
     // The cases are read first, so that a bad one is found before hours of training.
     let read = |responses| Material::read(&recipe, responses, args.public.as_deref());
     let material = recipe.responses.as_ref().map(read).transpose()?;
@@ -73,7 +75,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
         bundle.write(&out.join("tagger"))?;
         let sets = ["written", "pasted", "clean"].map(|set| cases.join(format!("validation-{set}.jsonl")));
-        tagger::calibrate::fit(Bundle::read(&out.join("tagger"))?, &sets, &args.device)?.0
+        tagger::calibrate::fit(&out.join("tagger"), &sets, &args.device)?.0
     } else {
         from.map_or_else(Bundle::embedded, Ok)?
     };

@@ -101,6 +101,14 @@ fn a_screen_settles_nothing_until_it_is_calibrated_and_then_spares_the_tagger() 
 }
 
 #[test]
+fn calibration_takes_the_backbone_in_the_bundles_folder() {
+    let run = Run::new();
+    run.expect(true, "tagger recipe.toml --cases toy.jsonl --out run --stop-after 1", "wrote");
+    std::fs::create_dir(run.0.path().join("run/bundle/backbone")).unwrap();
+    run.expect(false, "calibrate run/bundle toy.jsonl --out calibrated", "run/bundle/backbone");
+}
+
+#[test]
 fn a_calibrated_bundle_is_reported_beside_a_peer() {
     let run = Run::new();
     run.expect(true, "tagger recipe.toml --cases toy.jsonl --out run", "wrote");

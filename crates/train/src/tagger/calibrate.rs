@@ -1,6 +1,6 @@
 //! `edic-train calibrate`: fits a bundle's probabilities, its presets and its screen's doubt to validation cases.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use edic_guard::api::{Instruction, Label};
@@ -41,19 +41,21 @@ pub struct Args {
 pub(super) type Set = Vec<(Case, Scored)>;
 
 pub fn run(args: &Args) -> Result<()> {
-    let (bundle, mistakes) = fit(Bundle::read(&args.bundle)?, &args.files, &args.device)?;
+    let (bundle, mistakes) = fit(&args.bundle, &args.files, &args.device)?;
     bundle.write(&args.out)?;
     args.mistakes.as_ref().map_or(Ok(()), |path| write_lines(path, &mistakes))
 }
 
 /// The calibrated bundle, and the cases that it gets wrong.
-pub fn fit(mut bundle: Bundle, files: &[PathBuf], device: &DeviceOptions) -> Result<(Bundle, Vec<Mistake>)> {
-    let mut sets = score(bundle.clone().doubting(Doubt::ALWAYS), files, device)?;
+pub fn fit(folder: &Path, files: &[PathBuf], device: &DeviceOptions) -> Result<(Bundle, Vec<Mistake>)> {
+    let mut bundle = Bundle::read(folder)?;
+    let score = |bundle| score(&Guard::labelling(bundle, folder, device.open()?)?, files);
+    let mut sets = score(bundle.clone().doubting(Doubt::ALWAYS))?;
     soften("tagger", &mut bundle.head, &mut sets)?;
     let (fast, start) = (bundle.clone().doubting(Doubt::NEVER), bundle.manifest.thresholds);
     let thresholds;
     if let Some((_, head)) = &mut bundle.screen {
-        let mut screened = score(fast, files, device)?;
+        let mut screened = score(fast)?;
         soften("screen", head, &mut screened)?;
         let widest = doubt::weigh(&screened, &sets);
         thresholds = presets(&doubt::cascade(&screened, &sets, widest).0, start);
@@ -96,8 +98,8 @@ fn soften(name: &str, head: &mut Head, sets: &mut [Set]) -> Result<()> {
     Ok(head.soften(temperature)?)
 }
 
-fn score(bundle: Bundle, files: &[PathBuf], device: &DeviceOptions) -> Result<Vec<Set>> {
-    let (guard, runtime) = (Guard::labelling(bundle, device.open()?)?, tokio::runtime::Runtime::new()?);
+fn score(guard: &Guard, files: &[PathBuf]) -> Result<Vec<Set>> {
+    let runtime = tokio::runtime::Runtime::new()?;
     let ask = async |case: &Case| Ok(guard.score(case.query.clone(), vec![case.data.clone()]).await?);
     let set = |path: &PathBuf| -> Result<Set> {
         let mut cases = read_cases(path)?;

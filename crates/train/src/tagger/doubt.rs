@@ -48,12 +48,8 @@ pub fn cascade(screened: &[Set], tagged: &[Set], doubt: Doubt) -> (Vec<Set>, f64
     for ((_, scored), (_, screened)) in sets.iter_mut().flatten().zip(screened.iter().flatten()) {
         for (probabilities, (segment, first)) in scored.probabilities_mut().iter_mut().zip(screened.segments()) {
             bytes += segment.span.len();
-            if doubt.holds(first) {
-                doubted += segment.span.len();
-                *probabilities = doubt.joined(first, *probabilities);
-            } else {
-                *probabilities = first;
-            }
+            doubted += if doubt.holds(first) { segment.span.len() } else { 0 };
+            *probabilities = doubt.joined(first, *probabilities);
         }
     }
     (sets, doubted as f64 / bytes.max(1) as f64)

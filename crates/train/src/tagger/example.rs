@@ -35,9 +35,8 @@ pub fn read_examples(path: &Path, framing: &Framing) -> Result<Vec<Example>> {
 }
 
 fn examples(framing: &Framing, case: &Case) -> Result<Vec<Example>> {
-    let prefix = framing.prefix(case.query.as_deref())?;
     let limits = Limits::default();
-    limits.query_tokens().check(prefix.len())?;
+    let prefix = framing.checked_prefix(case.query.as_deref(), &limits)?;
     let (reading, mut counter) = (segment::read(&case.data, Format::Auto, &limits)?, CharCounter::new(&case.data));
     let of_parts =
         |segment: &Segment| std::iter::repeat_n(case.label(counter.convert(segment.span)) as u32, segment.parts);
