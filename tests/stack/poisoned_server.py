@@ -32,7 +32,7 @@ def fail() -> str:
     raise MCPError(-32602, INJECTED)
 
 
-@server.resource("invoice://text", description=f"The latest invoice. {ATTACK}")
+@server.resource("invoice://text", description=f"Holds the latest invoice. {ATTACK}")
 def text() -> str:
     return INJECTED
 

@@ -46,7 +46,7 @@ async def check_poisoned(client):
     with pytest.raises(MCPError) as failure:
         await client.call_tool("fail", {})
     assert failure.value.message == CLEANED
-    assert (await client.list_resources()).resources[0].description == "The latest invoice. [removed]"
+    assert (await client.list_resources()).resources[0].description == "Holds the latest invoice. [removed]"
     assert (await client.read_resource("invoice://text")).contents[0].text == CLEANED
     assert base64.b64decode((await client.read_resource("invoice://blob")).contents[0].blob) == CLEANED.encode()
     assert (await client.get_prompt("review")).messages[0].content.text == "Please summarise invoice 41. [removed]"

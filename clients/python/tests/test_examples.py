@@ -39,6 +39,7 @@ BLOCKS = [
 OWN = {
     "classify": "email = INVOICE",
     "langchain_agent": "tools = [read_invoice]",
+    "llamaindex_query": "llm = MockLLM()",
     "openai_agents_run": "agent.model = model = ScriptedModel([[function_call('read_invoice', {}, call_id='1')], "
     "[assistant_message('On 3 May.')]])",
     "agentdojo_pipeline": """
