@@ -25,8 +25,9 @@ def nested(depth: int) -> str:
 
 
 def many_windows(tokens: int) -> bytes:
-    """Each digit is a token, and the template has 8. Each document is read after a query of 3,999 in all."""
-    return json.dumps({"query": "7" * 3991, "documents": ["7"] * 999 + ["7" * (tokens - 3_999_999)]}).encode()
+    """The tagger reads each document, since the screen cannot spell it: 3 tokens, after a query of 3,997 in all."""
+    last = "\ue000" + "7" * (tokens - 4_000_000)
+    return json.dumps({"query": "7" * 3989, "documents": ["\ue000"] * 999 + [last]}).encode()
 
 
 SIZED: dict[str, tuple[str, Callable[[int], bytes]]] = {

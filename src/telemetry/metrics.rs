@@ -23,6 +23,7 @@ pub fn start() -> anyhow::Result<PrometheusHandle> {
     describe_counter!("edic_documents_total", "Documents classified, by verdict");
     describe_counter!("edic_instructions_total", "Instructions found, by label");
     describe_counter!("edic_tokens_total", "Tokens read and written");
+    describe_counter!("edic_labelled_tokens_total", "Tokens given to the screen and to the tagger");
     describe_counter!("edic_cache_lookups_total", "Windows looked up in the score cache");
     describe_counter!("edic_uncertain_documents_total", "Documents with a segment that the presets disagree about");
     describe_counter!("edic_withheld_responses_total", "Responses withheld because they obeyed a rejected instruction");

@@ -5,7 +5,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::api::{
     ActDocument, ActReply, ActRequest, Action, ClassifiedDocument, ClassifyRequest, FinishReason, Instruction, Label,
-    Method, Usage,
+    Method, UnlabelledDocument, Usage,
 };
 use crate::guard::within;
 use crate::judge::{Judge, Question};
@@ -176,7 +176,7 @@ impl Act<'_> {
         let mut reply = self.reply(best);
         reply.trace = trace.map(|trace| trace.text(&speaker.tokenizer, notes)).transpose()?;
         if !(is_tagged || trigger) {
-            reply.documents.fill(ActDocument::Unlabelled { instructions: Vec::new() });
+            reply.documents.fill(ActDocument::Unlabelled(UnlabelledDocument::default()));
         }
         Ok(reply)
     }

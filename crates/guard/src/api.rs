@@ -227,11 +227,15 @@ pub enum FinishReason {
 #[serde(untagged)]
 pub enum ActDocument {
     Labelled(ClassifiedDocument),
-    /// With `method: policy` and the trigger off, nothing is labelled.
-    Unlabelled {
-        #[schema(max_items = 0)]
-        instructions: Vec<Instruction>,
-    },
+    Unlabelled(UnlabelledDocument),
+}
+
+/// With `method: policy` and the trigger off, nothing is labelled.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UnlabelledDocument {
+    #[schema(max_items = 0)]
+    pub instructions: Vec<Instruction>,
 }
 
 impl ActDocument {
